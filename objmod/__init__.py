@@ -1,0 +1,100 @@
+"""Mutable, object-oriented modules for JAX, with explicit state extraction."""
+
+from objmod.core.errors import (
+    CheckpointError,
+    LostUpdateWarning,
+    MutationError,
+    ObjmodError,
+    RecompileWarning,
+    StructureError,
+)
+from objmod.core.fields import buffer, field
+from objmod.core.filters import All, Not
+from objmod.core.graph import GraphDef
+from objmod.core.kinds import Buffer, Frozen, Kind, OptState, Param, RngState
+from objmod.core.module import Module
+from objmod.core.rng import Rng
+from objmod.core.shared import Shared
+from objmod.core.state import clone, merge, split, state, update
+from objmod.core.surgery import freeze, modules, replace, unfreeze
+from objmod.training.optimizer import Optimizer
+from objmod.transforms.abstract import filter_eval_shape, filter_make_jaxpr
+from objmod.transforms.autodiff import (
+    filter_grad,
+    filter_hessian,
+    filter_jacfwd,
+    filter_jacrev,
+    filter_jvp,
+    filter_value_and_grad,
+    filter_vjp,
+)
+from objmod.transforms.axes import Axes
+from objmod.transforms.branches import filter_cond, filter_switch
+from objmod.transforms.checkpoint import filter_checkpoint
+from objmod.transforms.custom_rules import filter_custom_jvp, filter_custom_vjp
+from objmod.transforms.jit.api import filter_jit
+from objmod.transforms.lazy import materialize
+from objmod.transforms.loops import filter_fori_loop, filter_scan, filter_while_loop
+from objmod.transforms.ode import filter_odeint
+from objmod.transforms.pure import pure
+from objmod.transforms.vmap import filter_vmap
+
+# Last, because the layers are written against the names above.
+from objmod import nn  # isort: skip
+
+__all__ = [
+    "All",
+    "Axes",
+    "Buffer",
+    "CheckpointError",
+    "Frozen",
+    "GraphDef",
+    "Kind",
+    "LostUpdateWarning",
+    "Module",
+    "MutationError",
+    "Not",
+    "ObjmodError",
+    "OptState",
+    "Optimizer",
+    "Param",
+    "RecompileWarning",
+    "Rng",
+    "RngState",
+    "Shared",
+    "StructureError",
+    "buffer",
+    "clone",
+    "field",
+    "filter_checkpoint",
+    "filter_cond",
+    "filter_custom_jvp",
+    "filter_custom_vjp",
+    "filter_eval_shape",
+    "filter_fori_loop",
+    "filter_grad",
+    "filter_hessian",
+    "filter_jacfwd",
+    "filter_jacrev",
+    "filter_jit",
+    "filter_jvp",
+    "filter_make_jaxpr",
+    "filter_odeint",
+    "filter_scan",
+    "filter_switch",
+    "filter_value_and_grad",
+    "filter_vjp",
+    "filter_vmap",
+    "filter_while_loop",
+    "freeze",
+    "materialize",
+    "merge",
+    "modules",
+    "nn",
+    "pure",
+    "replace",
+    "split",
+    "state",
+    "unfreeze",
+    "update",
+]

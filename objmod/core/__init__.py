@@ -1,0 +1,1 @@
+"""Modules, their graphs and their state."""

@@ -1,0 +1,73 @@
+"""Pickling and copying modules without recursion, so that depth is no limit."""
+
+import weakref
+from typing import Any
+
+from objmod.core.graph import fill, flatten, unflatten
+from objmod.core.node import Fields, Node, blank
+from objmod.core.scope import fields_of, here
+from objmod.core.state import copy_array
+from objmod.core.tree import map_leaves
+
+
+class _Shell:
+    """Pickles as a blank module.
+
+    A module has one shell for as long as a pickler remembers it, so ties hold even between
+    roots that are pickled together.
+    """
+
+    def __init__(self, module: Node):
+        self.module = module
+
+    def __reduce__(self) -> Any:
+        return new_module, (type(self.module),)
+
+
+_shells: weakref.WeakValueDictionary[int, _Shell] = weakref.WeakValueDictionary()
+
+
+def _shell(leaf: Any) -> Any:
+    return _shells.setdefault(id(leaf), _Shell(leaf)) if isinstance(leaf, Node) else leaf
+
+
+# Pickles name these three functions, so they must keep their names, module and arguments.
+def new_module(cls: type[Node]) -> Node:
+    return blank(cls, here())
+
+
+def same_module(module: Node) -> Node:
+    return module
+
+
+def fill_modules(root: Node, contents: list[tuple[Node, Fields]]) -> None:
+    for module, fields in contents:
+        module.__dict__.update(fields)
+
+
+def reduce(root: Node) -> Any:
+    flat = flatten(root)
+    flat.refuse_hidden()
+    contents = [(_shell(module), _in_shells(module)) for module in flat.modules]
+    return same_module, (_shell(root),), contents, None, None, fill_modules
+
+
+def _in_shells(module: Node) -> Fields:
+    fields, opaque = fields_of(module), module._objmod_opaque
+    return {n: v if n in opaque else map_leaves(_shell, v) for n, v in fields.items()}
+
+
+def shallow_copy(module: Node) -> Node:
+    flat = flatten(module, keep=lambda found: found is not module)
+    flat.refuse_hidden()
+    return unflatten(flat.graph, flat.arrays, flat.kept)
+
+
+def deep_copy(root: Node, memo: dict[int, Any]) -> Node:
+    """A clone that shares with whatever else this `deepcopy` has met."""
+    flat = flatten(root, keep=lambda module: id(module) in memo)
+    flat.refuse_hidden()
+    copies = [new_module(type(module)) for module in flat.modules]
+    memo.update(zip(map(id, flat.modules), copies, strict=True))
+    kept = [memo[id(module)] for module in flat.kept]
+    return fill(flat.graph, map(copy_array, flat.arrays), kept, copies, map(vars, copies))

@@ -1,0 +1,147 @@
+"""Declaring, reading and assigning fields."""
+
+import dataclasses
+import difflib
+import numbers
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from objmod.core.errors import BadTypeError, BadValueError, FieldError
+from objmod.core.graph import refusal, storable
+from objmod.core.kinds import Buffer, Kind, is_kind
+from objmod.core.node import MARKS, NO_MARKS, Fields, Node, label
+from objmod.core.scope import Hidden, local, writable_fields, write
+from objmod.core.static import Refused, stored_key
+from objmod.core.tree import is_array, map_leaves
+
+KIND = "objmod.kind"
+OPAQUE = "objmod.opaque"
+
+
+def field(*, kind: type[Kind] | None = None, opaque: bool = False, **options: Any) -> Any:
+    """Declare a field. `options` are those of `dataclasses.field`.
+
+    Args:
+        kind: The kind of every array below the field that declares none. A Python number
+            assigned to such a field becomes an array.
+        opaque: Accept any value, compare it by identity and never look inside it.
+    """
+    check_kind(kind)
+    if kind is not None and opaque:
+        raise BadValueError("An opaque field shows no arrays, so it has no kind. Drop one option.")
+    metadata = {**(options.pop("metadata", None) or {}), KIND: kind, OPAQUE: opaque}
+    return dataclasses.field(metadata=metadata, **options)
+
+
+def buffer(**options: Any) -> Any:
+    """Declare a field whose arrays are not trained: `field(kind=Buffer, **options)`."""
+    return field(kind=Buffer, **options)
+
+
+def check_kind(kind: Any) -> None:
+    if kind is not None and not is_kind(kind):
+        raise BadTypeError(f"kind={kind!r} is not a kind. Pass a subclass of om.Kind: om.Buffer.")
+
+
+class FieldDescriptor:
+    """Routes each read through the current scope."""
+
+    __slots__ = ("declared", "name")
+
+    def __init__(self, declared: dataclasses.Field[Any]):
+        self.name = declared.name
+        self.declared = declared
+
+    def __get__(self, module: Node | None, cls: type | None = None) -> Any:
+        if module is None:
+            if self.declared.default is dataclasses.MISSING:
+                raise AttributeError(f"The field {self.name!r} has no default.")
+            return self.declared.default
+        scope = local.scope
+        try:
+            if scope is None:
+                value = module.__dict__[self.name]
+            else:
+                value = scope.read(module)[self.name]
+        except KeyError:
+            return self.set_default(module)
+        if type(value) is Hidden:
+            value.fail()
+        return value
+
+    def __set__(self, module: Node, value: Any) -> None:
+        fields = writable_fields(module, self.name)
+        if self.name not in module._objmod_opaque:
+            value = _prepare(module, fields, self.name, value)
+        write(fields, module, self.name, value)
+
+    def __delete__(self, module: Node) -> None:
+        raise FieldError(f"{label(module, self.name)} cannot be deleted. Assign None to it.")
+
+    def set_default(self, module: Node) -> Any:
+        """Defaults are set late, so that they never decide the dtype of what `__init__` assigns."""
+        if self.declared.default is not dataclasses.MISSING:
+            self.__set__(module, self.declared.default)
+        elif self.declared.default_factory is not dataclasses.MISSING:
+            self.__set__(module, self.declared.default_factory())
+        else:
+            raise FieldError(
+                f"{label(module, self.name)} is not set.\n"
+                f"Add `self.{self.name} = ...` to __init__, or give the field a default."
+            )
+        return self.__get__(module)
+
+
+def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
+    """`value` as the field will hold it."""
+    places = fields.get(MARKS, NO_MARKS).places
+    if places and any(place.partition(".")[0] == name for place in places):
+        return value
+    has_kind = name in module._objmod_kinds or fields.get(MARKS, NO_MARKS).kind is not None
+    if has_kind and isinstance(value, numbers.Complex | np.bool_):
+        return _number_as_array(value, fields.get(name), label(module, name))
+    try:
+        return map_leaves(_prepare_leaf, value)
+    except (Refused, RecursionError) as reason:
+        raise refusal(label(module, name), reason) from None
+
+
+def _prepare_leaf(leaf: Any) -> Any:
+    if is_array(leaf):
+        return storable(leaf)
+    if not isinstance(leaf, Node):
+        stored_key(leaf)
+    return leaf
+
+
+def _number_as_array(number: Any, current: Any, path: str) -> Any:
+    if not is_array(current):
+        return storable(jnp.asarray(number))
+    dtype = current.dtype
+    if jnp.issubdtype(dtype, jnp.inexact):
+        fits = jnp.issubdtype(dtype, jnp.complexfloating) or not isinstance(number, complex)
+    elif dtype == jnp.bool_:
+        fits = number in (0, 1)
+    else:
+        limits = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else None
+        in_range = limits and not isinstance(number, complex) and limits.min <= number <= limits.max
+        fits = in_range and number == int(number)
+    if not fits:
+        raise BadValueError(
+            f"{path} has dtype {dtype}, which cannot hold {number!r}.\n"
+            f"To change the dtype, assign an array: jnp.asarray({number!r})."
+        )
+    return jnp.asarray(number, dtype)
+
+
+def undeclared(module: Node, name: str, value: Any) -> FieldError:
+    cls = type(module).__name__
+    annotation = "jax.Array" if is_array(value) else type(value).__name__
+    similar = difflib.get_close_matches(name, module._objmod_fields, n=1)
+    return FieldError(
+        f"{cls} has no field {name!r}."
+        + (f" Did you mean {similar[0]!r}?" if similar else "")
+        + f"\nTo declare it, add this line to class {cls}:\n    {name}: {annotation}"
+    )

@@ -1,0 +1,58 @@
+"""What a module is made of, for the code below `Module` that stores and walks it.
+
+A *node* is a module seen as a dict of fields. Its *marks* are facts about single arrays that
+belong to the instance rather than the class. Its *home* is where it was made.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from objmod.core.kinds import Kind
+
+Fields: TypeAlias = dict[str, Any]
+
+# Marks live among the fields so that overlays, copies and guards need no second code path.
+MARKS = "__marks__"
+
+
+@dataclasses.dataclass(frozen=True)
+class Marks:
+    """`frozen` and `places` hold paths from the module, such as "weight" or "taps.0"."""
+
+    frozen: frozenset[str] = frozenset()
+    places: frozenset[str] = frozenset()  # where `jax.tree.map` put a non-array for an array
+    kind: type[Kind] | None = None
+
+
+NO_MARKS = Marks()
+
+
+class Home(NamedTuple):
+    trace: Callable[[], Any]  # a weak reference, so that a module keeps no trace alive
+    scope: object | None
+    is_copy: bool = False  # made by a plain JAX transform, which will not hand writes back
+
+
+class Node:
+    __slots__ = ("__dict__", "__weakref__", "_objmod_home")
+
+    _objmod_home: Home
+    _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+    _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
+    _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
+
+
+_set_home = vars(Node)["_objmod_home"].__set__
+
+
+def blank(cls: type[Any], home: Home) -> Any:
+    """An instance of `cls` with no fields; none of the class's own code runs."""
+    node = object.__new__(cls)
+    _set_home(node, home)
+    return node
+
+
+def label(node: Node, name: str) -> str:
+    cls = type(node).__name__
+    return f"{cls} (its frozen parts)" if name == MARKS else f"{cls}.{name}"

@@ -1,0 +1,198 @@
+"""Scopes: where a module's fields are read and written while a transform runs.
+
+A *scope* lasts for one run of a transformed function, on one thread. It gives each module from
+outside an *overlay*, a private copy of its fields, made when the module is first touched. So
+the originals are never written while tracing, which gives rollback and thread safety.
+
+A differentiated or mapped argument is replaced by a *stand-in*. The original then becomes an
+*alias* of it: both show the same buffers and streams, but the alias *hides* the arrays that the
+transform replaced, because a read by that second route would escape the transform.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn, Self
+
+from objmod.core import lost_updates, traces
+from objmod.core.errors import MutationError, StructureError
+from objmod.core.node import MARKS, NO_MARKS, Fields, Home, Node, label
+from objmod.core.traces import EAGER, current_trace
+from objmod.core.tree import copy_containers, is_array, leaves_of, leaves_with_paths, map_leaves
+
+
+class _Local(threading.local):
+    scope: "Scope | None" = None
+
+
+local = _Local()
+_EAGER_HOME = Home(weakref.ref(EAGER), None)
+
+
+class Hidden:
+    """What an alias holds in place of a field that has differentiated or mapped arrays."""
+
+    __slots__ = ("__weakref__", "_message")
+
+    def __init__(self, field: str, role: str):
+        self._message = (
+            f"{field} is {role} as part of an argument, and was also read by a second route, "
+            "such as a closure or another argument.\n"
+            "Read it through that argument only, or give the other route an om.clone(module)."
+        )
+
+    def fail(self) -> NoReturn:
+        raise StructureError(self._message)
+
+
+class Overlay(NamedTuple):
+    module: Node  # the module outside that takes the writes
+    fields: Fields
+    before: Fields
+
+
+class Alias(NamedTuple):
+    stand_in: Node
+    hidden: dict[str, Hidden]
+    originals: dict[int, Node]  # by the id of each stand-in of the same call
+
+
+class Scope:
+    """Make it outside JAX's transform and enter it inside, so that it knows both traces."""
+
+    def __init__(self) -> None:
+        self.parent = local.scope
+        self.outer_trace = current_trace()
+        self.trace: Any = None
+        self.mark = object()
+        self.overlays: dict[int, Overlay] = {}
+        self.aliases: dict[int, Alias] = dict(self.parent.aliases) if self.parent else {}
+        self.touched: dict[int, Node] = {}
+        # Containers shown by an alias are copies, so an edit to one has to be caught.
+        self.lent: list[tuple[str, Any, Any]] = []
+
+    def __enter__(self) -> Self:
+        self.trace = current_trace()
+        if self.parent is None:
+            traces.enter_token()
+        local.scope = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        local.scope = self.parent
+        if self.parent is None:
+            traces.exit_token()
+        # Nothing that holds a tracer may outlive the trace.
+        self.trace = None
+        self.overlays, self.aliases, self.lent = {}, {}, []
+
+    def admit(self, module: Node, fields: Fields) -> None:
+        """Prepare the overlay of a module on first touch. Transforms override this."""
+
+    def made(self, module: Node) -> bool:
+        return module._objmod_home.scope is self.mark
+
+    def track(self, key: Node, module: Node, fields: Fields) -> None:
+        self.overlays[id(key)] = Overlay(module, fields, _copy_fields(module, fields))
+
+    def read(self, module: Node) -> Fields:
+        alias = self.aliases.get(id(module))
+        if alias is None:
+            return self._own_fields(module, current_trace())
+        self.touched[id(module)] = module
+        shown = dict(self.read(alias.stand_in)) | alias.hidden
+        for name, value in shown.items():
+            if name in module._objmod_opaque:
+                continue
+            if any(id(leaf) in alias.originals for leaf in leaves_of(value)):
+                shown[name] = map_leaves(lambda leaf: alias.originals.get(id(leaf), leaf), value)
+                self.lent.append((label(module, name), shown[name], copy_containers(shown[name])))
+        return shown
+
+    def owner(self, module: Node) -> Any:
+        """The one trace under which `module` may be written."""
+        return module._objmod_home.trace() if self.made(module) else self.trace
+
+    def _own_fields(self, module: Node, trace: Any) -> Fields:
+        owner = self.owner(module)
+        if trace is not owner:
+            traces.note_read(trace, owner)
+        if self.made(module):
+            return module.__dict__
+        if id(module) not in self.overlays:
+            parent = self.parent
+            outer = parent._own_fields(module, self.outer_trace) if parent else module.__dict__
+            refuse_escaped_fields(module, outer)
+            fields = _copy_fields(module, outer)
+            self.admit(module, fields)
+            self.touched[id(module)] = module
+            self.track(module, module, fields)
+        return self.overlays[id(module)].fields
+
+
+def _copy_fields(module: Node, fields: Fields) -> Fields:
+    opaque = module._objmod_opaque
+    return {n: v if n in opaque else copy_containers(v) for n, v in fields.items()}
+
+
+def escaped_error(path: str) -> MutationError:
+    return MutationError(
+        f"{path} holds a tracer that escaped from a finished JAX transform, probably by an edit "
+        "to a list or dict.\nAssign it a real array, and make such edits under an objmod "
+        "transform (om.filter_jit, om.filter_scan, ...)."
+    )
+
+
+def refuse_escaped_fields(module: Node, fields: Fields) -> None:
+    for name, value in fields.items():
+        if name not in module._objmod_opaque and traces.any_escaped(leaves_of(value)):
+            path = next(p for p, x in leaves_with_paths(value, name) if traces.any_escaped([x]))
+            raise escaped_error(label(module, path))
+
+
+def here(is_copy: bool = False) -> Home:
+    """The home of a module made now."""
+    scope, trace = local.scope, current_trace()
+    if scope is None:
+        return _EAGER_HOME if trace is EAGER else Home(weakref.ref(trace), None, is_copy)
+    return Home(weakref.ref(trace), scope.mark, is_copy and trace is not scope.trace)
+
+
+def fields_of(module: Node) -> Fields:
+    scope = local.scope
+    return module.__dict__ if scope is None else scope.read(module)
+
+
+def writable_fields(module: Node, name: str) -> Fields:
+    """The dict that takes a write to `module.name`. Raises if the write would be lost."""
+    scope, trace = local.scope, current_trace()
+    if scope is None:
+        if trace is EAGER or trace is module._objmod_home.trace():
+            return module.__dict__
+    else:
+        while id(module) in scope.aliases:
+            scope.touched[id(module)] = module
+            module = scope.aliases[id(module)].stand_in
+        if trace is scope.owner(module):
+            return scope.read(module)
+    raise MutationError(
+        f"{label(module, name)} was assigned inside a plain JAX transform, which would lose "
+        "the update.\nUse the matching objmod transform (om.filter_scan, om.filter_vmap, "
+        "om.filter_jit, om.filter_grad, ...),\nor hand other libraries om.pure(module)."
+    )
+
+
+def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
+    """Set all the fields or, if one may not be set, none."""
+    checked = [(writable_fields(module, name), module, name, new) for module, name, new in writes]
+    for fields, module, name, value in checked:
+        write(fields, module, name, value)
+
+
+def write(fields: Fields, module: Node, name: str, value: Any) -> None:
+    if module._objmod_home.is_copy and is_array(value):
+        lost_updates.note_write(module, name)
+    if name == MARKS and value == NO_MARKS:
+        fields.pop(MARKS, None)
+    else:
+        fields[name] = value

@@ -1,0 +1,38 @@
+"""Tying a single array."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Shaped
+
+from objmod.core.errors import BadTypeError
+from objmod.core.fields import check_kind
+from objmod.core.graph import describe
+from objmod.core.kinds import Kind
+from objmod.core.module import Module
+from objmod.core.node import MARKS, Marks
+from objmod.core.scope import write_all
+from objmod.core.tree import is_array
+
+
+class Shared(Module):
+    """One array as a module, so that several modules can hold it.
+
+    Args:
+        array: What `value` holds.
+        kind: The array's kind, if not that of the fields that hold this module.
+    """
+
+    value: Shaped[Array, "..."]
+
+    def __init__(self, array: ArrayLike, *, kind: type[Kind] | None = None):
+        check_kind(kind)
+        write_all([(self, MARKS, Marks(kind=kind))])
+        self.value = array if is_array(array) else _number(array)  # pyright: ignore
+
+
+def _number(value: ArrayLike) -> Shaped[Array, ""]:
+    if not jnp.isscalar(value) or isinstance(value, str):
+        raise BadTypeError(
+            f"om.Shared holds one array, not {describe(value)}.\n"
+            "To share a module, hold the module itself in both places."
+        )
+    return jnp.asarray(value)

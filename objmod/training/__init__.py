@@ -1,0 +1,1 @@
+"""Training, storage and scale."""

@@ -1,0 +1,1 @@
+"""The lifting mechanism (`lift`, `staging`), and one policy over it for each transform."""

@@ -1,0 +1,52 @@
+"""`filter_eval_shape` and `filter_make_jaxpr`, which trace a function and change nothing."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from objmod.core.graph import flatten, unflatten
+from objmod.core.scope import Scope
+from objmod.transforms.lift import Finished, finish
+from objmod.transforms.staging import replay, stage_call
+from objmod.transforms.tracebacks import explained
+from objmod.transforms.wrapper import wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@explained
+def filter_eval_shape(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """What `fn` would return, with a `jax.ShapeDtypeStruct` for each array. Nothing is changed.
+
+    Every module in the result is such an abstract copy, even one that already existed.
+    """
+
+    def copy_result(scope: Scope, result: Any) -> Finished:
+        flat = flatten(result)
+        flat.refuse_hidden()
+        return finish(scope, unflatten(flat.graph, flat.arrays))
+
+    staged, _ = stage_call(fn, args, kwargs, copy_result)
+    return unflatten(staged.outcome.graph, staged.shapes, staged.outcome.kept)[0]
+
+
+def _make_jaxpr(fn: Any, args: Any, kwargs: Any) -> Any:
+    staged, arrays = stage_call(fn, args, kwargs)
+    traced = jax.make_jaxpr(lambda *inputs: replay(staged.jaxpr, *inputs, *staged.constants))
+    return traced(*arrays, *staged.values)
+
+
+@overload
+def filter_make_jaxpr(fn: Callable[P, Any]) -> Callable[P, ClosedJaxpr]: ...
+@overload
+def filter_make_jaxpr() -> Callable[[Callable[P, Any]], Callable[P, ClosedJaxpr]]: ...
+def filter_make_jaxpr(fn: Any = None) -> Any:
+    """`jax.make_jaxpr` for functions that use modules. Nothing is changed.
+
+    The inputs are the bare array arguments, then the arrays of each module touched. The outputs
+    are the result's arrays, then those written.
+    """
+    return wrap(_make_jaxpr, fn)

@@ -1,0 +1,227 @@
+"""Gradients, Jacobians, `filter_vjp` and `filter_jvp`.
+
+Writes leave JAX's transform as auxiliary outputs, so they happen once, in the forward pass.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+
+from objmod.core.errors import BadTypeError, BadValueError
+from objmod.core.filters import Filter
+from objmod.core.graph import describe
+from objmod.core.kinds import Param
+from objmod.core.tree import is_array
+from objmod.transforms.derivatives import Differentiable
+from objmod.transforms.tangents import Template
+from objmod.transforms.tracebacks import explained
+from objmod.transforms.wrapper import wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+ArgNums = int | Sequence[int]
+
+
+def _differentiable(
+    fn: Any, args: Any, kwargs: Any, argnums: ArgNums, has_aux: bool
+) -> Differentiable:
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
+    if len(set(positions)) != len(numbers):
+        raise BadValueError(
+            f"argnums={argnums} does not name distinct ones among {len(args)} positional "
+            "arguments.\nPass what is differentiated by position, not by keyword."
+        )
+
+    def call(*chosen: Any) -> Any:
+        replaced = dict(zip(positions, chosen, strict=True))
+        return fn(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+
+    return Differentiable(call, [args[position] for position in positions], has_aux)
+
+
+def _gradient(call: Differentiable, arrays: Sequence[Any], argnums: ArgNums) -> Any:
+    gradients = call.input.filled(dict(zip(call.indices, arrays, strict=True)))
+    return gradients[0] if isinstance(argnums, int) else gradients
+
+
+def _scalar(output: Any) -> Any:
+    if not is_array(output) or output.shape:
+        raise BadTypeError(
+            f"A gradient needs a scalar, but the function returned {describe(output)}.\n"
+            "Reduce it to one number, set has_aux=True for a pair, or use om.filter_jacrev."
+        )
+    return output
+
+
+def _value_and_grad(
+    fn: Any, args: Any, kwargs: Any, *, argnums: ArgNums, has_aux: bool, wrt: Filter
+) -> Any:
+    call = _differentiable(fn, args, kwargs, argnums, has_aux)
+    primals = call.choose(wrt)
+    gradients, arrays = jax.grad(lambda xs: call.run(xs, _scalar), has_aux=True)(primals)
+    value, aux = call.outcome.commit(arrays)
+    return (value, aux) if has_aux else value, _gradient(call, gradients, argnums)
+
+
+def _grad(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    value, gradient = _value_and_grad(fn, args, kwargs, **options)
+    return (gradient, value[1]) if options["has_aux"] else gradient
+
+
+def _jacobian(
+    mode: Any, fn: Any, args: Any, kwargs: Any, *, argnums: ArgNums, has_aux: bool, wrt: Filter
+) -> Any:
+    call = _differentiable(fn, args, kwargs, argnums, has_aux)
+    primals = call.choose(wrt)
+    if not primals:
+        raise BadValueError("A Jacobian needs an array to differentiate, and every one is frozen.")
+    rows, arrays = mode(call.run_for_arrays, has_aux=True)(primals)
+    _, aux = call.outcome.commit(arrays)
+    jacobian = call.output.filled({i: _gradient(call, row, argnums) for i, row in rows.items()})
+    return (jacobian, aux) if has_aux else jacobian
+
+
+def _jacfwd(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    return _jacobian(jax.jacfwd, fn, args, kwargs, **options)
+
+
+def _jacrev(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    return _jacobian(jax.jacrev, fn, args, kwargs, **options)
+
+
+def _hessian(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    return _jacfwd(wrap(_jacrev, fn, **options), args, kwargs, **options)
+
+
+@overload
+def filter_grad(
+    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[P, Any]: ...
+@overload
+def filter_grad(
+    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+def filter_grad(
+    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Any:
+    """`jax.grad` for functions that use modules.
+
+    A module's gradient is a module of its class, with `None` outside `wrt`. Captured modules
+    are constants. Writes happen once, in the forward pass.
+
+    Args:
+        fn: A function that returns a scalar.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        wrt: Which arrays of those arguments to differentiate. An argument that is itself an
+            array or a float always is.
+    """
+    return wrap(_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+
+
+@overload
+def filter_value_and_grad(
+    fn: Callable[P, R], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[P, tuple[R, Any]]: ...
+@overload
+def filter_value_and_grad(
+    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[[Callable[P, R]], Callable[P, tuple[R, Any]]]: ...
+def filter_value_and_grad(
+    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Any:
+    """`jax.value_and_grad` for functions that use modules. See `filter_grad`."""
+    return wrap(_value_and_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+
+
+@overload
+def filter_jacfwd(
+    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[P, Any]: ...
+@overload
+def filter_jacfwd(
+    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+def filter_jacfwd(
+    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Any:
+    """`jax.jacfwd` for functions that use modules: a gradient in the place of each output."""
+    return wrap(_jacfwd, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+
+
+@overload
+def filter_jacrev(
+    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[P, Any]: ...
+@overload
+def filter_jacrev(
+    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+def filter_jacrev(
+    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Any:
+    """`jax.jacrev` for functions that use modules: a gradient in the place of each output."""
+    return wrap(_jacrev, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+
+
+@overload
+def filter_hessian(
+    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[P, Any]: ...
+@overload
+def filter_hessian(
+    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+def filter_hessian(
+    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+) -> Any:
+    """`jax.hessian` for functions that use modules: `hessian.weight.bias` is one block."""
+    return wrap(_hessian, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+
+
+def _pull_back(
+    inputs: Template, output: Template, indices: Sequence[int], pullback: Any, cotangent: Any
+) -> tuple[Any, ...]:
+    (gradients,) = pullback(output.with_zeros(output.read(cotangent, "cotangent")))
+    return inputs.filled(dict(zip(indices, gradients, strict=True)))
+
+
+@explained
+def filter_vjp(
+    fn: Callable[..., Any], *primals: Any, has_aux: bool = False, wrt: Filter = Param
+) -> tuple[Any, ...]:
+    """`jax.vjp` for functions that use modules: `(output, pullback)`, then `aux` if there is one.
+
+    Writes happen now, and not when the pullback is called. `None` in a cotangent is zero.
+    """
+    call = Differentiable(fn, primals, has_aux)
+    _, pullback, arrays = jax.vjp(call.run_for_arrays, call.choose(wrt), has_aux=True)
+    output, aux = call.outcome.commit(arrays)
+    pull_back = functools.partial(_pull_back, call.input, call.output, tuple(call.indices))
+    pullback = jax.tree_util.Partial(pull_back, pullback)
+    return (output, pullback, aux) if has_aux else (output, pullback)
+
+
+@explained
+def filter_jvp(
+    fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], *, has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`jax.jvp` for functions that use modules: `(output, tangent)`, then `aux` if there is one.
+
+    A module's tangent is a module of its class. `None` stands for what is not differentiated.
+    """
+    if not all(isinstance(x, tuple | list) for x in (primals, tangents)) or (
+        len(primals) != len(tangents)
+    ):
+        raise BadTypeError("filter_jvp takes its primals and tangents as tuples of one length.")
+    call = Differentiable(fn, primals, has_aux)
+    given = call.input.read(tuple(tangents), "tangents")
+    call.indices = list(given)
+    chosen = [call.flat.arrays[index] for index in given]
+    _, pushed, arrays = jax.jvp(call.run_for_arrays, (chosen,), ([*given.values()],), has_aux=True)
+    output, aux = call.outcome.commit(arrays)
+    tangent = call.output.filled(pushed)
+    return (output, tangent, aux) if has_aux else (output, tangent)

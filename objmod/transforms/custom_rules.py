@@ -1,0 +1,208 @@
+"""`filter_custom_vjp` and `filter_custom_jvp`.
+
+JAX may run a rule late, many times or never, so a rule can neither write to a module nor see
+one that it was not given.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from objmod.core.errors import BadTypeError, StructureError
+from objmod.core.graph import Flat, GraphDef, describe, flatten, unflatten
+from objmod.core.kinds import is_inexact
+from objmod.core.node import Fields, Node
+from objmod.core.paths import refuse_escaped
+from objmod.core.scope import Scope
+from objmod.transforms.lift import refuse_writes
+from objmod.transforms.tangents import Template
+from objmod.transforms.values import numbers_to_arrays
+from objmod.transforms.wrapper import Transformed, wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Packed(NamedTuple):
+    """Any object as a pytree of arrays."""
+
+    graph: GraphDef
+    arrays: list[Any]
+
+
+def _pack(obj: Any) -> _Packed:
+    flat = flatten(obj)
+    flat.refuse_hidden()
+    return _Packed(flat.graph, flat.arrays)
+
+
+class _RuleScope(Scope):
+    def __init__(self, given: Iterable[Node]):
+        super().__init__()
+        self.given = set(map(id, given))
+
+    def admit(self, module: Node, fields: Fields) -> None:
+        if id(module) not in self.given:
+            raise StructureError(
+                f"A function or rule with a custom derivative reached a {type(module).__name__} "
+                "by closure, where the rule cannot give it a gradient.\nPass it as an argument."
+            )
+
+
+def _run_rule(rule: Any, arguments: Any, take: Callable[[Any, set[int]], Any]) -> Any:
+    """`take(rule(*arguments), ids of the modules given)`, with writes and closures refused."""
+    with _RuleScope(flatten(arguments).modules) as scope:
+        taken = take(rule(*arguments), scope.given)
+        fix = "Write to it outside, before or after the call."
+        refuse_writes(scope, "in a function or rule with a custom derivative", fix, lambda _: False)
+    return taken
+
+
+def _output(output: Any, given: set[int]) -> _Packed:
+    for module in flatten(output).modules:
+        if id(module) in given:
+            raise StructureError(
+                f"A function with a custom derivative returned the {type(module).__name__} that "
+                "it was given, whose arrays would bypass the rule.\nReturn om.clone(module)."
+            )
+    return _pack(numbers_to_arrays(output, (float, complex)))
+
+
+def _pair(result: Any, expected: str) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise BadTypeError(f"A custom rule returned {describe(result)}. Return {expected}.")
+    return result[0], result[1]
+
+
+def _arguments(fn: Any, args: Any, kwargs: Any, rules: Any, define: str) -> Flat:
+    if rules is None:
+        raise BadTypeError(f"This function has no rule yet. Call its .{define} first.")
+    bound = inspect.signature(fn).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise BadTypeError(
+            f"A rule takes positional arguments, so {', '.join(bound.kwargs)} cannot be "
+            "keyword-only.\nMake it positional, or bind it with functools.partial."
+        )
+    flat = flatten(numbers_to_arrays(bound.args, (float, complex)))
+    flat.refuse_hidden()
+    refuse_escaped(flat)
+    return flat
+
+
+def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
+    flat = _arguments(fn, args, kwargs, rules, "defvjp(fwd, bwd)")
+    graph, count = flat.graph, len(flat.arrays)
+    parts = _parts(flat)
+
+    @jax.custom_vjp
+    def primal(arrays: list[Any]) -> _Packed:
+        return _run_rule(fn, unflatten(graph, arrays), _output)
+
+    def forward(arrays: list[Any]) -> Any:
+        def take(result: Any, given: set[int]) -> Any:
+            output, residuals = _pair(result, "(output, residuals)")
+            return _output(output, given), _pack(residuals)
+
+        return _run_rule(rules[0], unflatten(graph, arrays), take)
+
+    def backward(residuals: _Packed, cotangent: _Packed) -> Any:
+        def take(gradients: Any, _: Any) -> list[Any]:
+            if not isinstance(gradients, tuple | list) or len(gradients) != len(parts):
+                raise BadTypeError(
+                    f"The backward rule returned {describe(gradients)}.\n"
+                    f"Return a tuple of {len(parts)}: a gradient, or None, for each argument."
+                )
+            totals: list[Any] = [None] * count
+            for position, (template, indices) in enumerate(parts):
+                for index, array in template.read(gradients[position], f"gradient {position}").items():
+                    total = totals[indices[index]]
+                    totals[indices[index]] = array if total is None else total + array
+            return totals
+
+        return (_run_rule(rules[1], (unflatten(*residuals), _tangent(cotangent)), take),)
+
+    primal.defvjp(forward, backward)
+    return unflatten(*primal(flat.arrays))
+
+
+def _parts(flat: Flat) -> list[tuple[Template, list[int]]]:
+    """For each argument, its template and where its arrays are among those of all arguments."""
+    arguments = unflatten(flat.graph, flat.arrays)
+    index_of = {slot.key: i for i, slot in enumerate(flatten(arguments).slots()) if slot}
+    loose = iter(range(len(flat.arrays)))
+    flats = [flatten(argument) for argument in arguments]
+    return [
+        (Template(part), [index_of[slot.key] if slot else next(loose) for slot in part.slots()])
+        for part in flats
+    ]
+
+
+def _tangent(packed: _Packed) -> Any:
+    arrays = {i: x for i, x in enumerate(packed.arrays) if is_inexact(x)}
+    return Template(Flat(packed.graph, packed.arrays, [], [])).filled(arrays)
+
+
+def _custom_jvp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
+    flat = _arguments(fn, args, kwargs, rules, "defjvp(rule)")
+    graph = flat.graph
+
+    @jax.custom_jvp
+    def primal(arrays: list[Any]) -> _Packed:
+        return _run_rule(fn, unflatten(graph, arrays), _output)
+
+    def take(result: Any, given: set[int]) -> Any:
+        output, tangent = _pair(result, "(output, tangent)")
+        packed = _output(output, given)
+        template = Template(Flat(packed.graph, packed.arrays, [], []))
+        found = template.with_zeros(template.read(tangent, "tangent"))
+        tangents = [
+            found[index] if index in found else np.zeros(array.shape, jax.float0)
+            for index, array in enumerate(packed.arrays)
+        ]
+        return packed, _Packed(packed.graph, tangents)
+
+    @primal.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        arguments = unflatten(graph, primals[0]), _tangent(_Packed(graph, tangents[0]))
+        return _run_rule(rules, arguments, take)
+
+    return unflatten(*primal(flat.arrays))
+
+
+class CustomVJP(Transformed, Generic[P, R]):
+    __call__: Callable[P, R]  # pyright: ignore[reportIncompatibleMethodOverride]
+
+    def defvjp(self, fwd: Callable[..., tuple[R, Any]], bwd: Callable[[Any, Any], Any]) -> None:
+        """Set the rules: `fwd(*args) -> (output, residuals)`, `bwd(residuals, cotangent)`."""
+        self._options = {"rules": (fwd, bwd)}
+
+
+class CustomJVP(Transformed, Generic[P, R]):
+    __call__: Callable[P, R]  # pyright: ignore[reportIncompatibleMethodOverride]
+
+    def defjvp(self, jvp: Callable[[Any, Any], tuple[R, Any]]) -> Callable[..., tuple[R, Any]]:
+        """Set the rule, `jvp(primals, tangents) -> (output, tangent)`. It can be a decorator."""
+        self._options = {"rules": jvp}
+        return jvp
+
+
+def filter_custom_vjp(fn: Callable[P, R]) -> CustomVJP[P, R]:
+    """`jax.custom_vjp` for functions that take modules. Set the rules with `.defvjp(fwd, bwd)`.
+
+    `bwd` returns a gradient for each argument: a module of the same class for a module, with
+    `None` for whatever is zero. Writing to a module, or reaching one by closure, raises.
+    """
+    return wrap(_custom_vjp, fn, CustomVJP, rules=None)
+
+
+def filter_custom_jvp(fn: Callable[P, R]) -> CustomJVP[P, R]:
+    """`jax.custom_jvp` for functions that take modules. Set the rule with `.defjvp(rule)`.
+
+    A module's tangent is a module of its class. Writing to a module, or reaching one by closure,
+    raises.
+    """
+    return wrap(_custom_jvp, fn, CustomJVP, rules=None)

@@ -1,0 +1,186 @@
+"""`filter_scan`, `filter_while_loop` and `filter_fori_loop`.
+
+Only the slots that the body writes are carried; those that it only reads are loop constants.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.extend.core import mapped_aval
+from jaxtyping import Array, Int
+
+from objmod.core.errors import BadTypeError, BadValueError
+from objmod.core.graph import Flat, describe, flatten, write_slots
+from objmod.core.paths import layout_of, refuse_escaped
+from objmod.core.scope import Scope
+from objmod.core.tree import is_array, join
+from objmod.transforms.carry import Carry
+from objmod.transforms.lift import Finished, finish, stand_in
+from objmod.transforms.programs import Environment, Linked, Program
+from objmod.transforms.staging import stage
+from objmod.transforms.tracebacks import explained
+from objmod.transforms.values import conform, numbers_to_arrays
+
+C = TypeVar("C")
+Y = TypeVar("Y")
+
+
+def _like(new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: conform(a, jax.typeof(b)), new, old)
+
+
+def _pick(env: Environment, numbers: Sequence[int]) -> Environment:
+    return {number: env[number] for number in numbers}
+
+
+def _commit(linked: Linked, written: Environment) -> None:
+    write_slots([linked.slots[number] for number in written], written.values())
+
+
+def _length(xs: Flat, length: int | None) -> int:
+    lengths = {} if length is None else {int(length): "length"}
+    for path, array in zip(layout_of(xs.graph).paths, xs.arrays, strict=True):
+        if not array.shape:
+            raise BadValueError(
+                f"{join('xs', path)} is {describe(array)}, which has no axis to scan over.\n"
+                "Stack it (build layers under om.filter_vmap), or reach it by closure."
+            )
+        lengths.setdefault(array.shape[0], join("xs", path))
+    if len(lengths) != 1:
+        found = ", ".join(f"{size} ({path})" for size, path in lengths.items())
+        raise BadValueError(
+            f"filter_scan needs one length, and found {found or 'none'}.\n"
+            "Give the arrays of xs equal leading axes, or pass `length` if there are none."
+        )
+    return next(iter(lengths))
+
+
+def _scan(programs: Sequence[Program], options: Any, env: Environment, init: Any, xs: Any) -> Any:
+    carried, stacked, length, reverse, unroll = options
+
+    def step(state: Any, x: Any) -> Any:
+        carry, written = state
+        outputs, after = programs[0]([*carry, *x], env | written)
+        following = outputs[: len(carry)], _pick(after, carried)
+        return _like(following, state), (outputs[len(carry) :], _pick(after, stacked))
+
+    return jax.lax.scan(step, (init, _pick(env, carried)), xs, length, reverse, unroll)
+
+
+@explained
+def filter_scan(
+    fn: Callable[[C, Any], tuple[C, Y]],
+    init: C,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+) -> tuple[C, Y]:
+    """`jax.lax.scan` for functions that use modules.
+
+    Writes to captured and carried modules pass from step to step, and must keep structure,
+    shapes and dtypes. Modules in `xs` are stacked layers: each step gets one slice, and its
+    writes are stacked back.
+    """
+    carry = Carry(init, "filter_scan")
+    flat = flatten(xs)
+    flat.refuse_hidden()
+    refuse_escaped(flat)
+    length = _length(flat, length)
+
+    def body(scope: Scope, value: Any, slices: list[Any]) -> Any:
+        result = fn(value, stand_in(scope, flat, dict(enumerate(slices)), "scanned over"))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise BadTypeError(
+                f"The function of filter_scan returned {describe(result)}.\n"
+                "Return a pair (carry, y); y may be None."
+            )
+        return result
+
+    staged = carry.stage_body(body, [mapped_aval(length, 0, jax.typeof(x)) for x in flat.arrays])
+    linked = Linked([staged], fn, (carry.init, xs))
+    carried = tuple(number for number in linked.written if number in linked.env)
+    stacked = tuple(number for number in linked.written if number not in linked.env)
+    options = carried, stacked, length, reverse, unroll
+    (final, written), (ys, layers) = linked.run(_scan, options, carry.arrays, flat.arrays)
+    updates = [(written | layers)[number] for number in linked.programs[0].writes]
+    _, result = staged.outcome.commit([*final, *ys, *updates])
+    return carry.rebuild(final), result
+
+
+def _while(programs: Sequence[Program], written: Any, env: Environment, init: Any) -> Any:
+    test, body = programs
+
+    # The predicate runs before the loop and after each step, so that its writes are kept.
+    def tested(carry: Any, env: Environment) -> Any:
+        (go,), env = test(carry, env)
+        return go, carry, _pick(env, written)
+
+    def step(state: Any) -> Any:
+        carry, after = body(state[1], env | state[2])
+        return _like(tested(_like(carry, state[1]), after), state)
+
+    return jax.lax.while_loop(lambda state: state[0], step, tested(init, env))[1:]
+
+
+@explained
+def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], init: C) -> C:
+    """`jax.lax.while_loop` for functions that use modules. The predicate may write too."""
+    carry = Carry(init, "filter_while_loop")
+    body = carry.stage_body(lambda _, value, __: (body_fn(value), None), [])
+
+    def test(scope: Scope, arrays: list[Any]) -> Finished:
+        go = numbers_to_arrays(carry.call(scope, cond_fn, arrays))
+        if not is_array(go) or go.shape or go.dtype != bool:
+            raise BadTypeError(
+                f"The predicate of filter_while_loop returned {describe(go)}.\n"
+                "Return one boolean, such as `i < n` or `jnp.any(...)`."
+            )
+        return finish(scope, go)
+
+    linked = Linked([stage(test, carry.types), body], (cond_fn, body_fn), carry.init)
+    final, written = linked.run(_while, linked.written, carry.arrays)
+    _commit(linked, written)
+    return carry.rebuild(final)
+
+
+def _fori(programs: Sequence[Program], options: Any, env: Environment, init: Any, bounds: Any) -> Any:
+    written, known_bounds, index_type = options
+
+    def step(index: Any, state: Any) -> Any:
+        carry, after = programs[0]([*state[0], conform(index, index_type)], env | state[1])
+        return _like((carry, _pick(after, written)), state)
+
+    lower, upper = known_bounds or bounds
+    return jax.lax.fori_loop(lower, upper, step, (init, _pick(env, written)))
+
+
+@explained
+def filter_fori_loop(
+    lower: int | Int[Array, ""],
+    upper: int | Int[Array, ""],
+    body_fn: Callable[[Int[Array, ""], C], C],
+    init: C,
+) -> C:
+    """`jax.lax.fori_loop` for functions that use modules.
+
+    As in JAX, reverse-mode differentiation needs bounds that are not traced.
+    """
+    bounds = lower, upper
+    if any(jnp.ndim(b) or not jnp.issubdtype(jnp.result_type(b), jnp.integer) for b in bounds):
+        raise BadTypeError(
+            f"filter_fori_loop was given the bounds {describe(lower)} and {describe(upper)}.\n"
+            "Each must be one integer."
+        )
+    is_traced = any(isinstance(bound, jax.core.Tracer) for bound in bounds)
+    index_type = jax.typeof(lower + upper)
+    carry = Carry(init, "filter_fori_loop")
+    body = carry.stage_body(lambda _, value, index: (body_fn(*index, value), None), [index_type])
+    linked = Linked([body], body_fn, carry.init)
+    options = linked.written, None if is_traced else (int(lower), int(upper)), index_type
+    final, written = linked.run(_fori, options, carry.arrays, bounds if is_traced else None)
+    _commit(linked, written)
+    return carry.rebuild(final)

@@ -1,0 +1,132 @@
+"""`filter_odeint`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.ode import odeint
+from jaxtyping import ArrayLike
+
+from objmod.core.errors import BadValueError, StructureError
+from objmod.core.graph import describe, flatten, storable, unflatten, write_slots
+from objmod.core.kinds import is_inexact
+from objmod.core.paths import layout_of
+from objmod.core.rng import Rng, fork
+from objmod.core.scope import Scope
+from objmod.core.tree import join
+from objmod.transforms.lift import Finished, finish, refuse_writes
+from objmod.transforms.programs import Environment, Linked, Program
+from objmod.transforms.staging import stage
+from objmod.transforms.tracebacks import explained
+from objmod.transforms.values import conform, numbers_to_arrays
+
+Y = TypeVar("Y")
+
+
+def _as_floats(array: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """`array` carried exactly in floats, and the way back.
+
+    `odeint` can be differentiated neither with keys or integers among its arguments, nor with
+    mapped values in its closure.
+    """
+    dtype = array.dtype
+    if is_inexact(array):
+        return array, lambda floats: floats
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        impl = jax.random.key_impl(array)
+        floats, decode = _as_floats(jax.random.key_data(array))
+        return floats, lambda floats: jax.random.wrap_key_data(decode(floats), impl=impl)
+    if dtype.itemsize <= 2:
+        return array.astype(jnp.float32), lambda floats: floats.astype(dtype)
+    halves = jax.lax.bitcast_convert_type(array, jnp.uint16).astype(jnp.float32)
+    return halves, lambda floats: jax.lax.bitcast_convert_type(floats.astype(jnp.uint16), dtype)
+
+
+def _solve(
+    programs: Sequence[Program], options: Any, env: Environment, y0: Any, ts: Any, args: Any
+) -> Any:
+    (program,) = programs
+    used = {id(v) for eqn in program.jaxpr.eqns for v in eqn.invars} | {*map(id, program.jaxpr.outvars)}
+    variables = program.jaxpr.invars[len(y0) + 1 :]
+    values = [*args, *[env[number] for number in program.inputs]]
+    # The adjoint integrates a gradient for every argument, so pass only those that are used.
+    passed = {i: _as_floats(x) for i, x in enumerate(values) if id(variables[i]) in used}
+    decoders = {index: decode for index, (_, decode) in passed.items()}
+    types = [variable.aval for variable in program.jaxpr.invars]
+    count = len(args)
+
+    def field(y: Any, t: Any, floats: dict[int, Any]) -> Any:
+        inputs = [
+            decoders[i](floats[i]) if i in floats else None
+            for i in range(len(variables))
+        ]
+        known = dict(zip(program.inputs, inputs[count:], strict=True))
+        slopes, _ = program([*map(conform, [*y, t], types), *inputs[:count]], known)
+        return slopes
+
+    floats = {index: encoded for index, (encoded, _) in passed.items()}
+    return odeint(field, y0, ts, floats, **dict(options))
+
+
+@explained
+def filter_odeint(
+    fn: Callable[..., Y],
+    y0: Y,
+    ts: ArrayLike | Sequence[float],
+    *args: Any,
+    rtol: float = 1.4e-8,
+    atol: float = 1.4e-8,
+    mxstep: float = math.inf,
+) -> Y:
+    """`jax.experimental.ode.odeint` for a vector field `fn(y, t, *args)` that uses modules.
+
+    Gradients reach the parameters that `fn` captures. Noise drawn from an `Rng` is fixed for one
+    solve and fresh for the next. Any other write raises, since a solver calls `fn` an unknown
+    number of times.
+
+    Returns:
+        `y` at each of the increasing times `ts`, along a new leading axis.
+    """
+    times = jnp.asarray(ts)
+    times = times if is_inexact(times) else times.astype(float)
+    if times.ndim != 1 or not times.size:
+        raise BadValueError(f"ts is {describe(times)}. Pass a vector of times, starting with y0's.")
+    state = flatten(numbers_to_arrays(y0))
+    state.refuse_hidden()
+    initial = [storable(y) if is_inexact(y) else jnp.asarray(y, float) for y in state.arrays]
+    paths = layout_of(state.graph).paths
+    extra = flatten(args, keep=lambda _: True)
+
+    def body(scope: Scope, arrays: list[Any]) -> Finished:
+        y, (t, *others) = arrays[: len(initial)], arrays[len(initial) :]
+        result = fn(unflatten(state.graph, y), t, *unflatten(extra.graph, others, extra.kept))
+        place = "in the vector field of filter_odeint, which a solver calls any number of times"
+        fix = "Make it part of the solved state y, or write to it outside the solve."
+        refuse_writes(scope, place, fix, lambda module: isinstance(module, Rng))
+        return finish(scope, _slopes(result, dict(zip(paths, y, strict=True))))
+
+    staged = stage(body, [*map(jax.typeof, [*initial, times[0], *extra.arrays])])
+    linked = Linked([staged], fn, args)
+    following = []
+    for number in linked.written:
+        key, linked.env[number] = fork(linked.env[number])
+        following.append(key)
+    options = ("rtol", rtol), ("atol", atol), ("mxstep", mxstep)
+    solution = linked.run(_solve, options, initial, times, extra.arrays)
+    write_slots([linked.slots[number] for number in linked.written], following)
+    return unflatten(state.graph, solution)
+
+
+def _slopes(result: Any, y: dict[str, Any]) -> list[Any]:
+    flat = flatten(numbers_to_arrays(result))
+    slopes = dict(zip(layout_of(flat.graph).paths, flat.arrays, strict=True))
+    for path in y | slopes:
+        if path not in y or path not in slopes or y[path].shape != slopes[path].shape:
+            was, now = (describe(side[path]) if path in side else "nothing" for side in (y, slopes))
+            raise StructureError(
+                f"The vector field of filter_odeint returned {now} for {join('y', path)}, which "
+                f"is {was}.\nReturn the structure and shapes of y0."
+            )
+    return [jnp.asarray(slopes[path]).astype(y[path].dtype) for path in y]

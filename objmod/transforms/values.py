@@ -1,0 +1,63 @@
+"""Adjusting the plain Python values around modules to what JAX needs."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from objmod.core.tree import ARRAY, MODULE, Spec, close_container, map_leaves, open_container
+
+NUMBERS = (bool, int, float, complex)
+
+
+def numbers_to_arrays(tree: Any, types: tuple[type, ...] = NUMBERS) -> Any:
+    """Numbers inside an Equinox module or a partial are settings, and stay as they are."""
+
+    def convert(leaf: Any) -> Any:
+        return jnp.asarray(leaf) if type(leaf) in types else leaf
+
+    return map_leaves(convert, tree, stop=(eqx.Module, functools.partial))
+
+
+def in_order_of(spec: Spec, tree: Any) -> Any:
+    """`tree` with the keys of its dicts in the order of `spec`, since `jax.tree.map` sorts them."""
+    opened = open_container(tree)
+    if opened is None or spec is ARRAY or spec is MODULE or spec[0] is None:
+        return tree
+    (form, children), (wanted, specs) = opened, spec
+    if form[0] is dict and wanted[0] is dict and set(form[1]) == set(wanted[1]):
+        form, children = wanted, [tree[key] for key in wanted[1]]
+    if len(children) != len(specs):
+        return tree
+    return close_container(form, [*map(in_order_of, specs, children)])
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The mesh axes over which a value of this type differs, under `shard_map`."""
+    return aval.manual_axis_type.varying
+
+
+def vary(array: Any, axes: Iterable[Any]) -> Any:
+    missing = tuple(sorted(set(axes) - varying_axes(jax.typeof(array))))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+def conform(array: Any, aval: Any) -> Any:
+    """`array` with the dtype and the varying axes of `aval`."""
+    if array.dtype != aval.dtype:
+        array = jax.lax.convert_element_type(array, aval.dtype)
+    return vary(array, varying_axes(aval))
+
+
+def common_dtype(first: Any, second: Any) -> Any:
+    """The dtype that two JAX types can share if a weakly typed one yields, or `None`."""
+    if first.dtype == second.dtype:
+        return first.dtype
+    for weak, other in ((first, second), (second, first)):
+        if weak.weak_type and jnp.issubdtype(other.dtype, jnp.number):
+            if jnp.result_type(weak.dtype.type(0).item(), other.dtype) == other.dtype:
+                return other.dtype
+    return None
