@@ -28,7 +28,9 @@ def note_write(module: Node, name: str) -> None:
     home = module._objmod_home
     if home.is_copy and id(module) not in pending and (trace := home.trace()) is not None:
         warned = _warned_traces.setdefault(trace, [])
-        finalizer = weakref.finalize(module, _warn, id(module), label(module, name), caller(), warned)
+        finalizer = weakref.finalize(
+            module, _warn, id(module), label(module, name), caller(), warned
+        )
         finalizer.atexit = False
         pending[id(module)] = finalizer
 

@@ -95,7 +95,9 @@ def _show(value: Any, path: str, places: frozenset[str], key_of: Any) -> tuple[A
         shown, patterns = zip(*results, strict=True)
     if form[0] in (list, tuple):
         return (value if shown is children else form[0](shown)), patterns
-    as_it_is = form[0] is jtu.PyTreeDef and all(a is b for a, b in zip(shown, children, strict=True))
+    as_it_is = form[0] is jtu.PyTreeDef and all(
+        a is b for a, b in zip(shown, children, strict=True)
+    )
     return (value if as_it_is else _Shown(form, shown)), patterns
 
 

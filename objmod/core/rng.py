@@ -68,7 +68,9 @@ def seed_stream(key: Key[Array, "*replicas"]) -> Key[Array, "*replicas"]:
 
 
 @jax.jit
-def advance(key: Key[Array, "*replicas"]) -> tuple[Key[Array, "*replicas"], Key[Array, "*replicas"]]:
+def advance(
+    key: Key[Array, "*replicas"],
+) -> tuple[Key[Array, "*replicas"], Key[Array, "*replicas"]]:
     """A stream's next state, and the key that it hands out."""
     return _for_each(lambda key: tuple(jax.random.split(key)), key)
 

@@ -45,7 +45,9 @@ class MLP(om.Module):
         self.layers = [Linear(sizes[i], sizes[i + 1], key=keys[i]) for i in range(depth + 1)]
         self.activation = activation
 
-    def __call__(self, x: Float[Array, "*batch in_features"]) -> Float[Array, "*batch out_features"]:
+    def __call__(
+        self, x: Float[Array, "*batch in_features"]
+    ) -> Float[Array, "*batch out_features"]:
         for layer in self.layers[:-1]:
             x = self.activation(layer(x))
         return self.layers[-1](x)

@@ -34,7 +34,9 @@ class Linear(om.Module):
         self.weight = weight_init(weight_key, (in_features, out_features), dtype)
         self.bias = bias_init(bias_key, (out_features,), dtype) if use_bias else None
 
-    def __call__(self, x: Float[Array, "*batch in_features"]) -> Float[Array, "*batch out_features"]:
+    def __call__(
+        self, x: Float[Array, "*batch in_features"]
+    ) -> Float[Array, "*batch out_features"]:
         y = x @ self.weight
         return y if self.bias is None else y + self.bias
 
@@ -47,4 +49,6 @@ class LazyLinear(Lazy):
     """A `Linear` whose `in_features` is found by `om.materialize`."""
 
     def __init__(self, out_features: int, *, key: PRNGKeyArray, **options: Any):
-        super().__init__(functools.partial(_linear_for, out_features=out_features, **options), key=key)
+        super().__init__(
+            functools.partial(_linear_for, out_features=out_features, **options), key=key
+        )

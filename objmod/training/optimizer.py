@@ -91,12 +91,16 @@ class Optimizer(Module):
             return _gradients(gradient, params, active, layout)
 
         extra = {k: as_state(v) if flatten(v).modules else v for k, v in extra.items()}
-        before = self._structure.unflatten([self.state[path] for path in _paths_of(self._structure)])
+        before = self._structure.unflatten(
+            [self.state[path] for path in _paths_of(self._structure)]
+        )
         updates, after = self._update(as_state(grads), before, params, **extra)
         stepped: Any = optax.apply_updates(params, updates)
         state, structure = _flatten_state(after)
         if idle := known - active.keys():
-            state |= {path: self.state[path] for path in _paths_for(after, idle) if path in self.state}
+            state |= {
+                path: self.state[path] for path in _paths_for(after, idle) if path in self.state
+            }
         writes = slot_writes([slots[i] for i in active.values()], [stepped[p] for p in active])
         writable_fields(self, "step")  # if this raises, the model must not have moved
         write_all(writes)

@@ -207,7 +207,11 @@ def filter_vjp(
 
 @explained
 def filter_jvp(
-    fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], *, has_aux: bool = False
+    fn: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    has_aux: bool = False,
 ) -> tuple[Any, ...]:
     """`jax.jvp` for functions that use modules: `(output, tangent)`, then `aux` if there is one.
 

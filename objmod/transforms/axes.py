@@ -39,7 +39,9 @@ def _axes_of(spec: Node) -> Axes:
         for path, leaf in leaves_with_paths(value, join(prefixes[node], name))
         if not isinstance(leaf, Node)
     }
-    return Axes({(lambda path, _, at=at: f"{path}.".startswith(f"{at}.")): found[at] for at in found})
+    return Axes(
+        {(lambda path, _, at=at: f"{path}.".startswith(f"{at}.")): found[at] for at in found}
+    )
 
 
 def entries(spec: Any, tree: Any, path: str) -> Iterator[tuple[Any, Any, str]]:

@@ -76,7 +76,11 @@ def _agree(transform: str, first: Any, second: Any) -> Any:
         second = second._replace(arrays=[_widen(b, a) for a, b in pairs])
         if first.arrays == second.arrays or not first_difference(outline(first), outline(second)):
             return first
-    path, one, other = first_difference(outline(first), outline(second)) or ("", "one type", "another")
+    path, one, other = first_difference(outline(first), outline(second)) or (
+        "",
+        "one type",
+        "another",
+    )
     raise StructureError(
         f"The branches of {transform} return {one} and {other}{f' at {path}' * bool(path)}.\n"
         "Return the same structure, shapes and dtypes, and the same existing modules, from each."

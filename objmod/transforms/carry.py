@@ -120,7 +120,9 @@ class Carry:
         before = self.types
         for index, (old, new) in enumerate(zip(before, out_types, strict=False)):
             dtype = common_dtype(old, new)
-            if dtype != old.dtype or (old.weak_type and not new.weak_type and _narrows(staged.jaxpr)):
+            if dtype != old.dtype or (
+                old.weak_type and not new.weak_type and _narrows(staged.jaxpr)
+            ):
                 self.arrays[index] = jax.lax.convert_element_type(self.arrays[index], dtype)
             self.arrays[index] = vary(self.arrays[index], varying_axes(new))
         values = {slot.key: value for slot, value in zip(staged.reads, staged.values, strict=True)}

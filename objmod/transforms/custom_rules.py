@@ -118,7 +118,9 @@ def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
                 )
             totals: list[Any] = [None] * count
             for position, (template, indices) in enumerate(parts):
-                for index, array in template.read(gradients[position], f"gradient {position}").items():
+                for index, array in template.read(
+                    gradients[position], f"gradient {position}"
+                ).items():
                     total = totals[indices[index]]
                     totals[indices[index]] = array if total is None else total + array
             return totals

@@ -147,7 +147,9 @@ def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], in
     return carry.rebuild(final)
 
 
-def _fori(programs: Sequence[Program], options: Any, env: Environment, init: Any, bounds: Any) -> Any:
+def _fori(
+    programs: Sequence[Program], options: Any, env: Environment, init: Any, bounds: Any
+) -> Any:
     written, known_bounds, index_type = options
 
     def step(index: Any, state: Any) -> Any:

@@ -48,7 +48,9 @@ def _solve(
     programs: Sequence[Program], options: Any, env: Environment, y0: Any, ts: Any, args: Any
 ) -> Any:
     (program,) = programs
-    used = {id(v) for eqn in program.jaxpr.eqns for v in eqn.invars} | {*map(id, program.jaxpr.outvars)}
+    used = {id(v) for eqn in program.jaxpr.eqns for v in eqn.invars} | {
+        *map(id, program.jaxpr.outvars)
+    }
     variables = program.jaxpr.invars[len(y0) + 1 :]
     values = [*args, *[env[number] for number in program.inputs]]
     # The adjoint integrates a gradient for every argument, so pass only those that are used.
@@ -58,10 +60,7 @@ def _solve(
     count = len(args)
 
     def field(y: Any, t: Any, floats: dict[int, Any]) -> Any:
-        inputs = [
-            decoders[i](floats[i]) if i in floats else None
-            for i in range(len(variables))
-        ]
+        inputs = [decoders[i](floats[i]) if i in floats else None for i in range(len(variables))]
         known = dict(zip(program.inputs, inputs[count:], strict=True))
         slopes, _ = program([*map(conform, [*y, t], types), *inputs[:count]], known)
         return slopes

@@ -49,7 +49,9 @@ def _zeros(aval: Any) -> Any:
 
 
 def _unless_static(leaf: Any) -> Any:
-    return leaf if is_array(leaf) or isinstance(leaf, Node | functools.partial | Transformed) else None
+    return (
+        leaf if is_array(leaf) or isinstance(leaf, Node | functools.partial | Transformed) else None
+    )
 
 
 def _match(tangent: Any, types: Mapping[str, Any], what: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Transformed:
         self._options = options
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         _register(cls)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -97,7 +97,10 @@ class _Function:
 
     def _place(self, entry: Entry, call: Call, args: Any, outputs: list[Any]) -> None:
         """Give the entry its shardings. A slot that has one keeps it when it is written."""
-        parts = [(None, self.leaves.arrays, ""), (self.options["in_shardings"], args, "in_shardings")]
+        parts = [
+            (None, self.leaves.arrays, ""),
+            (self.options["in_shardings"], args, "in_shardings"),
+        ]
         given = Assignment(parts).for_slots(call.slots())
         outputs[len(outputs) - len(entry.updated) :] = [given[number] for number in entry.updated]
         inputs = tuple(given[number] for number in entry.inputs)

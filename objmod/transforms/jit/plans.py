@@ -139,7 +139,9 @@ class Plan:
         first = sum(map(count_arrays, [outcome.graph.key[0]]))
         first += sum(count_arrays(spec) for _, _, specs in outcome.graph.key[1] for spec in specs)
         direct, loose = [], {}
-        for output, (slot, (at, is_loose)) in enumerate(zip(outcome.updated, sources, strict=True), first):
+        for output, (slot, (at, is_loose)) in enumerate(
+            zip(outcome.updated, sources, strict=True), first
+        ):
             fields = vars(modules[slot.module])
             if is_loose:
                 loose.setdefault(at, (fields, slot.field, {}))[2][slot.position] = output
@@ -175,7 +177,9 @@ class Plan:
         except (Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError):
             return MISS
         if self._written_names:
-            any(map(setitem, self._written_fields, self._written_names, self._pick_written(outputs)))
+            any(
+                map(setitem, self._written_fields, self._written_names, self._pick_written(outputs))
+            )
         for number, spec, fields, name, positions, pick in self._loose_writes:
             leaves, arrays = opened[number], pick(outputs)
             if len(positions) < len(leaves.arrays):
