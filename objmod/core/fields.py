@@ -61,10 +61,7 @@ class FieldDescriptor:
             return self.declared.default
         scope = local.scope
         try:
-            if scope is None:
-                value = module.__dict__[self.name]
-            else:
-                value = scope.read(module)[self.name]
+            value = (module.__dict__ if scope is None else scope.read(module))[self.name]
         except KeyError:
             return self.set_default(module)
         if type(value) is Hidden:

@@ -82,6 +82,9 @@ class Module(Node, metaclass=_ModuleMeta):
     def __repr__(self) -> str:
         return display.render(self)
 
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        return display.render_treescope(self, path, subtree_renderer)
+
     def __reduce__(self) -> Any:
         return copying.reduce(self)
 

@@ -100,7 +100,7 @@ class Layout:
         for _ in range(_MOST_PATHS):
             if not stack:
                 return found
-            node, prefix, members = stack[-1]
+            _, prefix, members = stack[-1]
             for path, target, is_array, _ in members:
                 if is_array:
                     found[target].append(join(prefix, path))

@@ -9,10 +9,14 @@ A differentiated or mapped argument is replaced by a *stand-in*. The original th
 transform replaced, because a read by that second route would escape the transform.
 """
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
+
+import jax
+from jax.extend.core import set_current_trace
 
 from objmod.core import lost_updates, traces
 from objmod.core.errors import MutationError, StructureError
@@ -64,6 +68,7 @@ class Scope:
         self.parent = local.scope
         self.outer_trace = current_trace()
         self.trace: Any = None
+        self.mesh: Any = None
         self.mark = object()
         self.overlays: dict[int, Overlay] = {}
         self.aliases: dict[int, Alias] = dict(self.parent.aliases) if self.parent else {}
@@ -73,6 +78,7 @@ class Scope:
 
     def __enter__(self) -> Self:
         self.trace = current_trace()
+        self.mesh = jax.sharding.get_abstract_mesh()
         if self.parent is None:
             traces.enter_token()
         local.scope = self
@@ -88,6 +94,14 @@ class Scope:
 
     def admit(self, module: Node, fields: Fields) -> None:
         """Prepare the overlay of a module on first touch. Transforms override this."""
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For `admit`: a first touch may come under a nested transform, which must own nothing."""
+        with set_current_trace(self.trace), contextlib.ExitStack() as stack:
+            if jax.sharding.get_abstract_mesh() != self.mesh:
+                stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh))
+            yield
 
     def made(self, module: Node) -> bool:
         return module._objmod_home.scope is self.mark

@@ -195,7 +195,7 @@ def _refuse_bags(value: Any) -> None:
 def _cannot_change(value: Any) -> bool:
     cls = type(value)
     ordinary = type | FunctionType | ModuleType | enum.Enum | numbers.Number | logging.Logger
-    if cls is object or isinstance(value, ordinary) or isinstance(value, jax.Device):
+    if cls is object or isinstance(value, (ordinary, jax.Device)):
         return True
     if dataclasses.is_dataclass(value):
         return False

@@ -74,16 +74,20 @@ class Assignment:
     """
 
     def __init__(
-        self, parts: Iterable[tuple[Any, Any, str]], keep: Callable[[Node], bool] | None = None
+        self,
+        parts: Iterable[tuple[Any, Any, str]],
+        keep: Callable[[Node], bool] | None = None,
+        convert: Callable[[Any], Any] = lambda entry: entry,
     ):
         self.loose: list[Any] = []  # for the arrays outside modules, in order
         self.by_slot: dict[SlotKey, Any] = {}
         self.modules: set[int] = set()
         self._paths: dict[SlotKey, str] = {}
         self._examples: dict[int, SlotKey] = {}  # for a module, a mapped slot at or below it
+        self._convert = convert
         passed: dict[int, str] = {}
         for entry, part, path in [found for each in parts for found in entries(*each)]:
-            if entry is None:
+            if not isinstance(entry, Axes) and convert(entry) is None:
                 # Not entered: the parent of a mapped module may be passed along unmapped.
                 self.loose += [None] * len(flatten(part, keep=lambda _: True).arrays)
                 passed |= {id(leaf): path for leaf in leaves_of(part) if isinstance(leaf, Node)}
@@ -98,7 +102,7 @@ class Assignment:
         values = [entry] * len(flat.arrays)
         if isinstance(entry, Axes):
             chosen = first_matches([rule[0] for rule in entry.rules], layout, flat.arrays)
-            values = [entry.rules[position][1] for position in chosen]
+            values = [self._convert(entry.rules[position][1]) for position in chosen]
         if any(value is not None for value in values):
             flat.refuse_hidden()
         self.modules.update(map(id, flat.modules))

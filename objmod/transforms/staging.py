@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core import Primitive
 
 from objmod.core.graph import Slot, flatten, unflatten
 from objmod.core.node import Fields, Node
@@ -25,7 +25,7 @@ _placeholder.multiple_results = True
 _placeholder.def_abstract_eval(lambda anchor, *, types: types)
 
 
-class _StagingScope(Scope):
+class StagingScope(Scope):
     def __init__(self) -> None:
         super().__init__()
         self.anchor: Any = None  # a tracer as operand keeps placeholders from being folded
@@ -37,9 +37,11 @@ class _StagingScope(Scope):
         super().__exit__(*details)
 
     def placeholders(self, types: Sequence[Any]) -> list[Any]:
-        # The first touch may come under a nested transform, which must not own the result.
-        with set_current_trace(self.trace):
+        with self.resumed():
             return _placeholder.bind(self.anchor, types=tuple(types)) if types else []
+
+    def type_inside(self, array: Any) -> Any:
+        return jax.typeof(array)
 
     def admit(self, module: Node, fields: Fields) -> None:
         names = [name for name in fields if name not in module._objmod_opaque]
@@ -48,7 +50,7 @@ class _StagingScope(Scope):
             arrays = [*filter(is_array, leaves_of(fields[name]))]
             self.reads += [Slot(module, name, position) for position in range(len(arrays))]
             self.values += arrays
-        stream = iter(self.placeholders([*map(jax.typeof, self.values[start:])]))
+        stream = iter(self.placeholders([*map(self.type_inside, self.values[start:])]))
         fields.update({name: with_arrays(fields[name], stream) for name in names})
 
 
@@ -68,9 +70,13 @@ class Staged(NamedTuple):
         return [variable.aval for variable in self.jaxpr.outvars]
 
 
-def stage(body: Callable[[Scope, list[Any]], Finished], types: Sequence[Any]) -> Staged:
+def stage(
+    body: Callable[[Scope, list[Any]], Finished],
+    types: Sequence[Any],
+    scope: StagingScope | None = None,
+) -> Staged:
     """Trace `body(scope, arguments)` on arguments of the given JAX types."""
-    scope = _StagingScope()
+    scope = scope or StagingScope()
     outcomes: list[Outcome] = []
 
     def staged_function(anchor: Any) -> list[Any]:

@@ -57,7 +57,7 @@ def common_dtype(first: Any, second: Any) -> Any:
     if first.dtype == second.dtype:
         return first.dtype
     for weak, other in ((first, second), (second, first)):
-        if weak.weak_type and jnp.issubdtype(other.dtype, jnp.number):
-            if jnp.result_type(weak.dtype.type(0).item(), other.dtype) == other.dtype:
-                return other.dtype
+        may_yield = weak.weak_type and jnp.issubdtype(other.dtype, jnp.number)
+        if may_yield and jnp.result_type(weak.dtype.type(0).item(), other.dtype) == other.dtype:
+            return other.dtype
     return None

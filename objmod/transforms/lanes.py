@@ -1,0 +1,122 @@
+"""What `filter_vmap` and `filter_shard_map` share: one function run in many *lanes* at once.
+
+A *placement* says how an array is divided among the lanes: an axis, or a partition spec. It is
+`None` for an unmapped array, which must hold one value in all of them.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from objmod.core.errors import BadValueError, MutationError
+from objmod.core.graph import Flat, Slot, flatten
+from objmod.core.node import Fields, Node
+from objmod.core.paths import layout_of, refuse_escaped
+from objmod.core.rng import Rng, fork
+from objmod.core.scope import Scope
+from objmod.transforms.axes import Assignment
+from objmod.transforms.lift import Finished, finish, is_outside, original, stand_in, where
+
+
+class LaneScope(Scope, abc.ABC):
+    """Gives each lane its own branch of every unmapped stream, and places what comes out."""
+
+    transform: ClassVar[str]
+    option: ClassVar[str]  # as in `in_axes` and `out_axes`
+
+    def __init__(self, in_tree: Any, out_tree: Any, rng: str):
+        super().__init__()
+        self.in_tree, self.out_tree = in_tree, out_tree
+        self.splits = rng == "split"
+        self.given: set[int] = set()
+        self.lane: Any = None
+        self.forks: list[tuple[Fields, Any, Any]] = []
+
+    def __exit__(self, *details: object) -> None:
+        self.lane, self.forks = None, []
+        super().__exit__(*details)
+
+    @abc.abstractmethod
+    def placement(self, entry: Any) -> Any:
+        """The placement that an entry of the user's options stands for."""
+
+    @abc.abstractmethod
+    def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
+        """Whether each array may differ between lanes that its placement does not tell apart."""
+
+    def admit(self, module: Node, fields: Fields) -> None:
+        super().admit(module, fields)
+        if self.splits and isinstance(module, Rng) and "key" in fields:
+            with self.resumed():
+                following, fields["key"] = fork(fields["key"], self.lane)
+            self.forks.append((fields, fields["key"], following))
+
+    def divide(self, args: Any, kwargs: Any) -> tuple[Flat, dict[int, Any]]:
+        """The arguments, and the placement of each mapped array by its index."""
+        given = self._assign(args, kwargs)
+        self.given = given.modules
+        flat = flatten((args, kwargs), keep=lambda module: id(module) not in self.given)
+        refuse_escaped(flat)
+        return flat, {i: p for i, p in enumerate(given.for_slots(flat.slots())) if p is not None}
+
+    def _assign(self, args: Any, kwargs: Any, keep: Any = None) -> Assignment:
+        parts = [(self.in_tree, args, f"in_{self.option}"), (0, kwargs, "keywords")]
+        return Assignment(parts[: 1 + bool(kwargs)], keep, self.placement)
+
+    def call(
+        self, fn: Any, flat: Flat, mapped: Mapping[int, Any], lane: Any
+    ) -> tuple[Finished, list[Any]]:
+        """Run one lane. Gives what it did, and the placement of each of its arrays."""
+        self.lane = lane
+        args, kwargs = stand_in(self, flat, mapped, "mapped")
+        result = fn(*args, **kwargs)
+        # Assigned anew, so that arrays which the call added to an argument get its placement.
+        given = self._assign(
+            args, kwargs, lambda m: is_outside(self, m) and id(original(self, m)) not in self.given
+        )
+        parts = [(self.out_tree, result, f"out_{self.option}")]
+        returned = Assignment(parts, lambda module: is_outside(self, module), self.placement)
+        joined = self._join_streams()
+        finished = finish(self, result)
+        slots, loose = finished.slots(), iter(returned.loose)
+        by_slot = returned.by_slot | given.by_slot
+        placements = [by_slot.get(self._inner(slot).key) if slot else next(loose) for slot in slots]
+        overflows = self.overflow(finished.arrays, placements)
+        for slot, array, overflows_here in zip(slots, finished.arrays, overflows, strict=True):
+            if overflows_here and id(array) not in joined:
+                self.refuse_overflow(slot)
+        return finished, placements
+
+    def _inner(self, slot: Slot) -> Slot:
+        alias = self.aliases.get(id(slot.module))
+        return slot._replace(module=alias.stand_in) if alias else slot
+
+    def _join_streams(self) -> set[int]:
+        """A stream that the lanes drew from moves on by one draw. Gives the ids of those keys."""
+        for fields, forked, following in self.forks:
+            if fields["key"] is not forked and self.overflow([fields["key"]], [None])[0]:
+                fields["key"] = following
+        return {id(following) for _, _, following in self.forks}
+
+    def refuse_overflow(self, slot: Slot | None) -> None:
+        if slot is None or not is_outside(self, slot.module):
+            name = "A result" if slot is None else where(self, slot.module, slot.field)
+            raise BadValueError(
+                f"{name} differs between the lanes of {self.transform}, but has no axis for "
+                f"them.\nGive it one in out_{self.option}."
+            )
+        raise MutationError(
+            f"{where(self, slot.module, slot.field)} is not mapped, but was written with a value "
+            f"that differs between the lanes of {self.transform}.\nReduce it over the lanes "
+            "(axis_name and jax.lax.pmean), map the module too, or return the value."
+        )
+
+
+def argument_name(flat: Flat, index: int) -> str:
+    """An array of `(args, kwargs)`, as a user would name it."""
+    return f"argument {layout_of(flat.graph).paths[index].partition('.')[2]}"
+
+
+def check_rng_mode(rng: Any) -> None:
+    if rng not in ("split", "same"):
+        raise BadValueError(f'rng is "split" (keys for each lane) or "same", not {rng!r}.')

@@ -1,0 +1,172 @@
+"""`filter_shard_map`.
+
+The function is staged first, because JAX needs a spec for every input and output beforehand,
+and because a mesh with explicit axes refuses closures.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+import jax
+import jax.core
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from objmod.core.errors import BadTypeError, BadValueError, MutationError
+from objmod.core.graph import Slot, describe
+from objmod.core.scope import Scope
+from objmod.transforms.lanes import LaneScope, argument_name, check_rng_mode
+from objmod.transforms.lift import Finished, is_outside, where
+from objmod.transforms.programs import Environment, Linked, Program
+from objmod.transforms.staging import Staged, StagingScope, stage
+from objmod.transforms.values import varying_axes
+from objmod.transforms.wrapper import wrap
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_WHOLE = PartitionSpec()
+
+
+def _mesh_axes(*specs: Any) -> set[Any]:
+    return set(jax.tree.leaves([tuple(spec) for spec in specs if spec is not None]))
+
+
+class _DeviceScope(LaneScope, StagingScope):
+    transform = "filter_shard_map"
+    option = "specs"
+    check_vma = True
+
+    def type_inside(self, array: Any) -> Any:
+        sharding = NamedSharding(self.mesh, _WHOLE)
+        return jax.core.ShapedArray(array.shape, array.dtype, sharding=sharding)
+
+    def placement(self, entry: Any) -> Any:
+        if entry is not None and not isinstance(entry, PartitionSpec):
+            raise BadTypeError(
+                f"{describe(entry)} is not a spec.\nUse a jax.P(...), None, or for a module "
+                "a dict such as {'*.weight': jax.P('model'), ...: jax.P()}."
+            )
+        return entry if _mesh_axes(entry) else None
+
+    def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
+        everywhere = set(self.mesh.axis_names)
+        varying = [varying_axes(jax.typeof(x)) if self.check_vma else everywhere for x in arrays]
+        return [not a <= _mesh_axes(spec) for a, spec in zip(varying, placements, strict=True)]
+
+    def refuse_overflow(self, slot: Slot | None) -> None:
+        if self.check_vma:
+            super().refuse_overflow(slot)
+        elif slot is not None and is_outside(self, slot.module):  # results are taken on trust
+            raise MutationError(
+                f"{where(self, slot.module, slot.field)} was written under check_vma=False, where "
+                "its copies on different devices cannot be shown to agree.\nUse check_vma=True, "
+                "shard it over every mesh axis, or return the value."
+            )
+
+
+def _gathered(array: Any, spec: PartitionSpec) -> Any:
+    """Explicit axes do not gather by themselves what every device is to see whole."""
+    sharding = jax.typeof(array).sharding
+    is_divided = spec == _WHOLE and _mesh_axes(sharding.spec)
+    return jax.sharding.reshard(array, sharding.update(spec=_WHOLE)) if is_divided else array
+
+
+def _run(programs: Sequence[Program], options: Any, env: Environment, arrays: Any) -> Any:
+    mesh, in_specs, out_specs, check_vma = options
+
+    def on_device(env: Environment, *arrays: Any) -> Any:
+        outputs, after = programs[0](arrays, env)
+        return *outputs, *[after[number] for number in programs[0].writes]
+
+    specs = {"in_specs": (_WHOLE, *in_specs), "out_specs": out_specs}
+    whole = {number: _gathered(array, _WHOLE) for number, array in env.items()}
+    run = jax.shard_map(on_device, mesh=mesh, check_vma=check_vma, **specs)
+    return run(whole, *map(_gathered, arrays, in_specs))
+
+
+def _shard_map(
+    fn: Any, args: Any, kwargs: Any, *, mesh: Any, specs: Any, check_vma: bool, rng: str
+) -> Any:
+    if kwargs:
+        raise BadTypeError(
+            f"filter_shard_map has no spec for the keyword {next(iter(kwargs))!r}.\n"
+            "Pass it by position, or bind it with functools.partial."
+        )
+    scope = _DeviceScope(*specs, rng)
+    scope.check_vma = check_vma
+    flat, divided = scope.divide(args, kwargs)
+    for index, spec in divided.items():
+        if len(spec) > flat.arrays[index].ndim:
+            raise BadValueError(
+                f"filter_shard_map cannot use {spec} for {argument_name(flat, index)}, which is "
+                f"{describe(flat.arrays[index])}.\nGive it jax.P(), or choose by filter, as in "
+                "{om.Param: jax.P('x'), ...: jax.P()}."
+            )
+    in_specs = tuple(divided.get(index, _WHOLE) for index in range(len(flat.arrays)))
+    out_specs: list[PartitionSpec] = []
+    stages: list[Staged] = []
+
+    def body(_: Scope, arrays: list[Any]) -> Finished:
+        used = _mesh_axes(*in_specs)
+        lane = jax.lax.axis_index(tuple(name for name in scope.mesh.axis_names if name in used))
+        mapped = {index: arrays[index] for index in divided}
+        finished, placements = scope.call(fn, flat._replace(arrays=arrays), mapped, lane)
+        out_specs.extend(_WHOLE if spec is None else spec for spec in placements)
+        return finished
+
+    def stage_on_device(*shards: Any) -> None:
+        stages.append(stage(body, [*map(jax.typeof, shards)], scope))
+
+    dry_run = jax.shard_map(
+        stage_on_device, mesh=mesh, in_specs=in_specs, out_specs=None, check_vma=check_vma
+    )
+    jax.make_jaxpr(lambda arrays: dry_run(*map(_gathered, arrays, in_specs)))(flat.arrays)
+    options = mesh, in_specs, tuple(out_specs), check_vma
+    return stages[0].outcome.commit(Linked(stages, fn, args).run(_run, options, flat.arrays))
+
+
+@overload
+def filter_shard_map(
+    fn: Callable[P, R],
+    *,
+    mesh: Mesh | AbstractMesh | None = None,
+    in_specs: Any,
+    out_specs: Any,
+    check_vma: bool = True,
+    rng: Literal["split", "same"] = "split",
+) -> Callable[P, R]: ...
+@overload
+def filter_shard_map(
+    *,
+    mesh: Mesh | AbstractMesh | None = None,
+    in_specs: Any,
+    out_specs: Any,
+    check_vma: bool = True,
+    rng: Literal["split", "same"] = "split",
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def filter_shard_map(
+    fn: Any = None,
+    *,
+    mesh: Mesh | AbstractMesh | None = None,
+    in_specs: Any,
+    out_specs: Any,
+    check_vma: bool = True,
+    rng: Literal["split", "same"] = "split",
+) -> Any:
+    """`jax.shard_map` for functions that use modules.
+
+    Every device sees a captured module whole. A write to such replicated state happens once,
+    and raises unless it is the same on every device.
+
+    Args:
+        fn: The function that each device runs on its shards.
+        mesh: The mesh, if not the one that `jax.set_mesh` has set.
+        in_specs: As for `jax.shard_map`; a module's entry may be a `{filter: spec}` dict.
+        out_specs: Likewise, for the result.
+        check_vma: As for `jax.shard_map`. Without it, writes to replicated state raise.
+        rng: Whether a replicated `Rng` gives each device along the mesh axes in `in_specs` its
+            own keys ("split"), or all the "same".
+    """
+    check_rng_mode(rng)
+    specs = in_specs, out_specs
+    return wrap(_shard_map, fn, mesh=mesh, specs=specs, check_vma=check_vma, rng=rng)
