@@ -1,0 +1,81 @@
+"""Putting arrays on devices and then into an object: what loading and sharding share.
+
+A *loose* array is one outside every module, as in `{"model": model, "epoch": epoch}`. It is
+written through the nearest list or dict above it.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from objmod.core.errors import BadValueError
+from objmod.core.filters import abridge
+from objmod.core.graph import Flat, write_slots
+from objmod.core.paths import Layout
+from objmod.core.tree import close_container, is_array, open_container
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def put(array: Any, sharding: Sharding | None) -> Any:
+    """`jax.device_put`, also where the sharding spans processes."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    if is_key(array):  # JAX cannot put typed keys across processes
+        data = put(jax.random.key_data(array), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    if isinstance(array, np.ndarray):  # `device_put` would gather every process's copy to compare
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    return jax.device_put(array, sharding)
+
+
+def _is_loose_array(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, np.number | np.bool_)
+
+
+def _are_writable(tree: Any, is_held: bool = False) -> list[bool]:
+    """For each loose array, whether there is a list or dict above it."""
+    if opened := open_container(tree):
+        is_held = is_held or isinstance(tree, list | dict)
+        return [flag for child in opened[1] for flag in _are_writable(child, is_held)]
+    return [is_held] if _is_loose_array(tree) else []
+
+
+def refuse_unwritable(caller: str, obj: Any, layout: Layout) -> None:
+    flags = _are_writable(obj)
+    if stuck := [layout.paths[index] or "the root" for index, ok in enumerate(flags) if not ok]:
+        raise BadValueError(
+            f"{caller} works in place, and cannot replace the arrays at {abridge(stuck)}.\n"
+            "Hold them in a module, a list or a dict."
+        )
+
+
+def write_arrays(obj: Any, flat: Flat, arrays: Mapping[int, Any]) -> Any:
+    """Write `arrays`, by index. Gives `obj`, or a new root if that could not take them."""
+    slots = flat.slots()
+    held = {index: slot for index in arrays if (slot := slots[index]) is not None}
+    write_slots(held.values(), [arrays[index] for index in held])
+    return _with_loose(obj, (arrays.get(index, old) for index, old in enumerate(flat.arrays)))
+
+
+def _with_loose(tree: Any, arrays: Iterator[Any]) -> Any:
+    opened = open_container(tree)
+    if opened is None:
+        return next(arrays) if _is_loose_array(tree) else tree
+    form, children = opened
+    new = [_with_loose(child, arrays) for child in children]
+    if all(after is before for after, before in zip(new, children, strict=True)):
+        return tree
+    rebuilt = close_container(form, new)
+    if isinstance(tree, dict):
+        tree.update(rebuilt)
+    elif isinstance(tree, list):
+        tree[:] = rebuilt
+    else:
+        return rebuilt
+    return tree
