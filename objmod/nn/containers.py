@@ -1,21 +1,44 @@
 """Layers made of other layers."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
+from objmod.nn.checks import check_callable, check_sizes, checked_input, describe, mismatch
 from objmod.nn.linear import Linear
+from objmod.nn.parameters import LECUN_NORMAL, ZEROS
+
+T = TypeVar("T")
+
+
+class Identity(om.Module):
+    """Returns its input: a stand-in for a layer that is left out."""
+
+    def __call__(self, x: T) -> T:
+        return x
 
 
 class Sequential(om.Module):
-    """Calls each layer on the result of the one before."""
+    """Calls each layer on the result of the one before.
+
+    It can be indexed, sliced and iterated; a slice shares its layers with the original.
+
+    Args:
+        *layers: Modules or plain functions.
+    """
 
     layers: list[Callable[..., Any]]
 
     def __init__(self, *layers: Any):
+        for index, layer in enumerate(layers):
+            fix = "Pass the layers one by one: Sequential(*layers)."
+            check_callable(self, f"layer {index}", layer, fix)
         self.layers = list(layers)
 
     def __call__(self, x: Any) -> Any:
@@ -23,9 +46,21 @@ class Sequential(om.Module):
             x = layer(x)
         return x
 
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
 
 class MLP(om.Module):
-    """`depth` hidden layers of `width` features, then a linear output layer."""
+    """`depth` hidden layers of `width` features, then a linear output layer.
+
+    `activation` follows each hidden layer. The keywords are those of `Linear`.
+    """
 
     layers: list[Linear]
     activation: Callable[..., Any]
@@ -38,16 +73,89 @@ class MLP(om.Module):
         depth: int,
         activation: Callable[..., Any] = jax.nn.relu,
         *,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        weight_init: Initializer = LECUN_NORMAL,
+        bias_init: Initializer = ZEROS,
         key: PRNGKeyArray,
     ):
+        check_sizes(self, in_features=in_features, out_features=out_features)
+        check_sizes(self, depth=depth, least=0)
+        check_sizes(self, width=width, least=min(depth, 1))
+        check_callable(self, "activation", activation)
         sizes = [in_features, *[width] * depth, out_features]
         keys = jax.random.split(key, depth + 1)
-        self.layers = [Linear(sizes[i], sizes[i + 1], key=keys[i]) for i in range(depth + 1)]
+        options: dict[str, Any] = {"weight_init": weight_init, "bias_init": bias_init}
+        self.layers = [
+            Linear(sizes[i], sizes[i + 1], use_bias=use_bias, dtype=dtype, key=keys[i], **options)
+            for i in range(depth + 1)
+        ]
         self.activation = activation
 
     def __call__(
-        self, x: Float[Array, "*batch in_features"]
-    ) -> Float[Array, "*batch out_features"]:
-        for layer in self.layers[:-1]:
-            x = self.activation(layer(x))
-        return self.layers[-1](x)
+        self, x: Shaped[Array, "*batch in_features"]
+    ) -> Inexact[Array, "*batch out_features"]:
+        layers, activation = self.layers, self.activation
+        # Surgery may have put anything in the first layer's place.
+        x = checked_input(self, x, getattr(layers[0], "in_features", "features"))
+        for layer in layers[:-1]:
+            x = activation(layer(x))
+        return layers[-1](x)
+
+
+class Stack(om.Module):
+    """`depth` blocks of one structure, run one after another by `om.filter_scan`.
+
+    The block is traced and compiled once, however deep the stack is.
+
+    Args:
+        build: Called as `build(key=key)` to make one block. Block `i` equals the one built from
+            `jax.random.split(key, depth)[i]`.
+        depth: The number of blocks.
+        checkpoint: Recompute the inside of each block in the backward pass, to save memory.
+        key: The key that is split among the blocks.
+
+    Attributes:
+        blocks: One block, each of whose arrays has a leading axis of size `depth`.
+    """
+
+    blocks: Any
+    depth: int
+    checkpoint: bool
+
+    def __init__(
+        self, build: Callable[..., Any], depth: int, *, checkpoint: bool = False, key: PRNGKeyArray
+    ):
+        if isinstance(build, om.Module) or not callable(build):
+            fix = "Write Stack(lambda key: Block(..., key=key), depth, key=key)."
+            raise mismatch(self, "a function that builds one block", describe(build), fix)
+        check_sizes(self, depth=depth)
+        ranks: dict[str, int] = {}
+
+        def build_one(key: PRNGKeyArray) -> Any:
+            block = build(key=key)
+            check_callable(self, "the built block", block)
+            ranks.update({path: array.ndim for path, array in om.state(block).items()})
+            return block
+
+        self.blocks = om.filter_vmap(build_one)(jax.random.split(key, depth))
+        self.depth = depth
+        self.checkpoint = checkpoint
+        # A module that `build` only captured has no axis of blocks, and the scan would slice it.
+        if shared := [path for path, x in om.state(self.blocks).items() if x.ndim == ranks[path]]:
+            fix = "Pass a module that the blocks share to each call instead: stack(x, module)."
+            received = f"a block that shares {', '.join(shared)}"
+            raise mismatch(self, "each block to own its arrays", received, fix)
+
+    def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
+        """Apply `x = block(x, *args, **kwargs)` for each block. `x` keeps its shapes and dtypes."""
+
+        def step(x: Any, block: Any) -> tuple[Any, None]:
+            y = block(x, *args, **kwargs)
+            if isinstance(x, jax.Array) and isinstance(y, jax.Array) and x.shape != y.shape:
+                raise mismatch(self, f"each block to keep the shape {x.shape}", y.shape)
+            return y, None
+
+        # The loop already keeps XLA from merging the recomputation with the forward pass.
+        body = om.filter_checkpoint(step, prevent_cse=False) if self.checkpoint else step
+        return om.filter_scan(body, x, self.blocks, self.depth)[0]

@@ -1,25 +1,47 @@
 """Dropout."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import objmod as om
+from objmod.nn.checks import checked_input, checked_number, is_integer, mismatch
+from objmod.nn.parameters import floating
 
 
 class Dropout(om.Module):
-    """Zeroes each element with probability `rate` while training, and rescales the rest."""
+    """Zeroes each element with probability `rate` while training, and rescales the rest.
+
+    Args:
+        rate: The probability of dropping, from 0 to 1.
+        shared_axes: Axes, counted from the end, along which one mask is repeated. For images,
+            `(-3, -2)` drops whole channels.
+        key: Seeds the layer's own stream, which each training call advances.
+    """
 
     rate: float
     rng: om.Rng
+    shared_axes: tuple[int, ...] = ()
     training: bool = True
 
-    def __init__(self, rate: float = 0.5, *, key: PRNGKeyArray):
-        self.rate = rate
+    def __init__(self, rate: float = 0.5, *, shared_axes: Sequence[int] = (), key: PRNGKeyArray):
+        if not isinstance(shared_axes, Sequence) or not all(
+            is_integer(axis) and axis < 0 for axis in shared_axes
+        ):
+            fix = "Count from the end, since there may be any number of batch axes."
+            raise mismatch(self, "shared_axes to be negative integers", shared_axes, fix)
+        self.rate = checked_number(self, "rate", rate, most=1)
         self.rng = om.Rng(key)
+        self.shared_axes = tuple(shared_axes)
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        x = floating(checked_input(self, x, *["size"] * -min(self.shared_axes, default=0)))
         if not self.training or self.rate == 0:
             return x
-        keep = jax.random.bernoulli(self.rng(), 1 - self.rate, x.shape)
+        if self.rate == 1:
+            return jnp.zeros_like(x)
+        shape = [1 if axis in self.shared_axes else x.shape[axis] for axis in range(-x.ndim, 0)]
+        keep = jax.random.bernoulli(self.rng(), 1 - self.rate, shape)
         return jnp.where(keep, x / (1 - self.rate), 0)

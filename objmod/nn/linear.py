@@ -1,23 +1,35 @@
 """Dense layers."""
 
-import functools
-from typing import Any
+import math
+import re
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
-from objmod.transforms.lazy import Lazy
+from objmod.nn.checks import check_sizes, check_unstacked, checked_input, mismatch
+from objmod.nn.parameters import LECUN_NORMAL, ZEROS, add_bias, cast, floating, weight_and_bias
 
 
 class Linear(om.Module):
-    """`x @ weight + bias`, over the last axis."""
+    """`x @ weight + bias`, over the last axis.
 
-    weight: Float[Array, "in_features out_features"]
-    bias: Float[Array, " out_features"] | None
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        use_bias: If false, `bias` is `None`.
+        dtype: How the parameters are stored. The layer computes in its floating input's dtype.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+    """
+
+    weight: Inexact[Array, "in_features out_features"]
+    bias: Inexact[Array, " out_features"] | None
 
     def __init__(
         self,
@@ -26,29 +38,99 @@ class Linear(om.Module):
         *,
         use_bias: bool = True,
         dtype: DTypeLike = jnp.float32,
-        weight_init: Initializer = jax.nn.initializers.lecun_normal(),
-        bias_init: Initializer = jax.nn.initializers.zeros,
+        weight_init: Initializer = LECUN_NORMAL,
+        bias_init: Initializer = ZEROS,
         key: PRNGKeyArray,
     ):
-        weight_key, bias_key = jax.random.split(key)
-        self.weight = weight_init(weight_key, (in_features, out_features), dtype)
-        self.bias = bias_init(bias_key, (out_features,), dtype) if use_bias else None
+        check_sizes(self, in_features=in_features, out_features=out_features)
+        shape = in_features, out_features
+        self.weight, self.bias = weight_and_bias(
+            self, shape, dtype, weight_init, bias_init if use_bias else None, key
+        )
+
+    @property
+    def in_features(self) -> int:
+        """The size of the input's last axis."""
+        return self.weight.shape[-2]
+
+    @property
+    def out_features(self) -> int:
+        """The size of the output's last axis."""
+        return self.weight.shape[-1]
 
     def __call__(
-        self, x: Float[Array, "*batch in_features"]
-    ) -> Float[Array, "*batch out_features"]:
-        y = x @ self.weight
-        return y if self.bias is None else y + self.bias
+        self, x: Shaped[Array, "*batch in_features"]
+    ) -> Inexact[Array, "*batch out_features"]:
+        weight = self.weight
+        check_unstacked(self, weight, 2)
+        x = floating(checked_input(self, x, weight.shape[0]), weight)
+        return add_bias(x @ cast(weight, x.dtype), self.bias)
 
 
-def _linear_for(x: jax.ShapeDtypeStruct, **options: Any) -> Linear:
-    return Linear(x.shape[-1], **options)
+class Einsum(om.Module):
+    """`jnp.einsum(equation, x, weight) + bias`, with any batch axes in front of `x`.
 
+    `Einsum("d,dhk->hk", (64, 4, 16), key=key)` projects 64 features to 4 heads of 16. The bias has
+    the weight's axes that reach the output, in the output's order. The initializers see each map
+    as a matrix, from the summed axes to the new ones. The keywords are those of `Linear`.
 
-class LazyLinear(Lazy):
-    """A `Linear` whose `in_features` is found by `om.materialize`."""
+    Args:
+        equation: `"input,weight->output"`. A leading `...` on the input and output is optional.
+        weight_shape: One size for each of the weight's labels.
+    """
 
-    def __init__(self, out_features: int, *, key: PRNGKeyArray, **options: Any):
-        super().__init__(
-            functools.partial(_linear_for, out_features=out_features, **options), key=key
+    weight: Inexact[Array, "..."]
+    bias: Inexact[Array, "..."] | None
+    equation: str
+
+    def __init__(
+        self,
+        equation: str,
+        weight_shape: Sequence[int],
+        *,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        weight_init: Initializer = LECUN_NORMAL,
+        bias_init: Initializer = ZEROS,
+        key: PRNGKeyArray,
+    ):
+        self.equation = equation
+        inputs, weights, outputs = self._labels()
+        if not isinstance(weight_shape, Sequence) or len(weight_shape) != len(weights):
+            raise mismatch(self, f"weight_shape to have one size each for {weights}", weight_shape)
+        sizes = dict(zip(weights, weight_shape, strict=True))
+        check_sizes(self, **{f"the size of {label}": size for label, size in sizes.items()})
+        summed = [label for label in weights if label not in outputs]
+        new = [label for label in weights if label in outputs and label not in inputs]
+        apart = [label for label in weights if label in outputs and label in inputs]
+        count, *shape = (math.prod(sizes[x] for x in labels) for labels in (apart, summed, new))
+        init = weight_init, bias_init if use_bias else None
+        weight, bias = jax.vmap(lambda key: weight_and_bias(self, (*shape,), dtype, *init, key))(
+            jax.random.split(key, count)
         )
+
+        def arranged(array: Array, labels: list[str], order: str) -> Array:
+            array = array.reshape([sizes[label] for label in labels])
+            return array.transpose([labels.index(label) for label in order if label in labels])
+
+        self.weight = arranged(weight, apart + summed + new, weights)
+        self.bias = None if bias is None else arranged(bias, apart + new, outputs)
+
+    def _labels(self) -> tuple[str, ...]:
+        pattern = r"(?:\.\.\.)?([a-zA-Z]*),([a-zA-Z]+)->(?:\.\.\.)?([a-zA-Z]*)"
+        match = re.fullmatch(pattern, str(self.equation).replace(" ", ""))
+        terms = match.groups() if match else ()
+        has_repeats = any(len(set(term)) < len(term) for term in terms)
+        if not terms or has_repeats or set(terms[2]) - set(terms[0] + terms[1]):
+            fix = "No term may repeat a label, and each label of the output must come from another."
+            raise mismatch(self, 'an equation such as "d,dhk->hk"', repr(self.equation), fix)
+        return terms
+
+    def __call__(self, x: Shaped[Array, "..."]) -> Inexact[Array, "..."]:
+        inputs, weights, outputs = self._labels()
+        check_unstacked(self, self.weight, len(weights))
+        sizes = dict(zip(weights, self.weight.shape, strict=True))
+        x = floating(checked_input(self, x, *[sizes.get(a, a) for a in inputs]), self.weight)
+        y = jnp.einsum(f"...{inputs},{weights}->...{outputs}", x, cast(self.weight, x.dtype))
+        shape = [sizes.get(label, 1) for label in outputs]
+        return add_bias(y, None if self.bias is None else self.bias.reshape(shape))

@@ -1,0 +1,34 @@
+"""Activations with parameters. The others are functions, in `jax.nn`."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+import objmod as om
+from objmod.nn.checks import check_sizes, check_unstacked, checked_input
+from objmod.nn.parameters import cast, check_dtype, floating
+
+
+class PReLU(om.Module):
+    """A leaky ReLU whose slope below zero is learned.
+
+    Args:
+        num_parameters: 1 for a single slope, or the number of channels for one each.
+        init: The slope to start from.
+        dtype: How the slopes are stored.
+    """
+
+    weight: Float[Array, " num_parameters"]
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, *, dtype: DTypeLike = jnp.float32
+    ):
+        check_sizes(self, num_parameters=num_parameters)
+        check_dtype(self, dtype)
+        self.weight = jnp.full(num_parameters, init, dtype)
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        check_unstacked(self, self.weight, 1)
+        slope = self.weight[0] if self.weight.size == 1 else self.weight
+        x = floating(checked_input(self, x, *slope.shape), slope)
+        return jnp.where(x > 0, x, cast(slope, x.dtype) * x)

@@ -1,0 +1,268 @@
+"""Convolutions and their adjoints."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+
+import objmod as om
+from objmod.nn.checks import check_divides, check_sizes, check_unstacked, checked_input, mismatch
+from objmod.nn.parameters import LECUN_NORMAL, ZEROS, add_bias, cast, floating, weight_and_bias
+from objmod.nn.windows import (
+    AXIS_NAMES,
+    Padding,
+    Pairs,
+    Sizes,
+    check_window_fits,
+    checked_padding,
+    extents_of,
+    padding_for,
+    per_axis,
+)
+
+PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]
+_NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+
+
+class _Convolution(om.Module):
+    spatial_dims: ClassVar[int]
+
+    weight: Inexact[Array, "*kernel_size grouped_channels channels"]
+    bias: Inexact[Array, " out_channels"] | None
+    stride: tuple[int, ...]
+    padding: Pairs | str
+    dilation: tuple[int, ...]
+    groups: int
+    padding_mode: str
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        *,
+        padding_mode: PaddingMode = "zeros",
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        weight_init: Initializer = LECUN_NORMAL,
+        bias_init: Initializer = ZEROS,
+        key: PRNGKeyArray,
+    ):
+        check_sizes(self, in_channels=in_channels, out_channels=out_channels)
+        check_divides(self, "groups", groups, in_channels=in_channels, out_channels=out_channels)
+        self.stride = per_axis(self, "stride", stride)
+        self.padding = checked_padding(self, padding)
+        self.dilation = per_axis(self, "dilation", dilation)
+        self.groups = groups
+        # The other two would copy later steps in front of earlier ones.
+        modes = ("zeros", "replicate") if self.padding == "causal" else ("zeros", *_NUMPY_MODES)
+        if padding_mode not in modes:
+            expected = f"padding_mode to be one of {modes} with padding={padding!r}"
+            raise mismatch(self, expected, repr(padding_mode))
+        self.padding_mode = padding_mode
+        shape = *per_axis(self, "kernel_size", kernel_size), in_channels // groups, out_channels
+        self.weight, self.bias = weight_and_bias(
+            self, shape, dtype, weight_init, bias_init if use_bias else None, key
+        )
+
+    @property
+    def _extents(self) -> tuple[int, ...]:
+        return extents_of(self.weight.shape[:-2], self.dilation)
+
+    def _checked(self, x: Any, channels: int) -> Inexact[Array, "..."]:
+        check_unstacked(self, self.weight, self.spatial_dims + 2)
+        x = checked_input(self, x, *AXIS_NAMES[self.spatial_dims], channels)
+        return floating(x, self.weight)
+
+    def _slide(
+        self,
+        x: Inexact[Array, "..."],
+        kernel: Inexact[Array, "..."],
+        stride: Sequence[int],
+        zeros: Sequence[tuple[int, int]],
+        spacing: Sequence[int] | None = None,
+    ) -> Inexact[Array, "..."]:
+        """Correlate `kernel` with `x`, once that is spread out by `spacing` and padded."""
+        batch, example = x.shape[: -self.spatial_dims - 1], x.shape[-self.spatial_dims - 1 :]
+        axes = "DHW"[-self.spatial_dims :]
+        y = jax.lax.conv_general_dilated(
+            x.reshape(math.prod(batch), *example),
+            cast(kernel, x.dtype),
+            stride,
+            zeros,
+            lhs_dilation=spacing,
+            rhs_dilation=self.dilation,
+            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            feature_group_count=self.groups,
+        )
+        return y.reshape(*batch, *y.shape[1:])
+
+
+class Conv(_Convolution):
+    """The base of `Conv1d`, `Conv2d` and `Conv3d`."""
+
+    def __call__(self, x: Shaped[Array, "... in_channels"]) -> Inexact[Array, "... out_channels"]:
+        x = self._checked(x, self.weight.shape[-2] * self.groups)
+        sizes = x.shape[-self.spatial_dims - 1 : -1]
+        pairs = padding_for(self.padding, sizes, self._extents, self.stride)
+        check_window_fits(self, sizes, pairs, self._extents)
+        if self.padding_mode != "zeros":
+            batch = [(0, 0)] * (x.ndim - self.spatial_dims - 1)
+            x = jnp.pad(x, [*batch, *pairs, (0, 0)], _NUMPY_MODES[self.padding_mode])
+            pairs = ((0, 0),) * self.spatial_dims
+        return add_bias(self._slide(x, self.weight, self.stride, pairs), self.bias)
+
+
+class ConvTranspose(_Convolution):
+    """The base of `ConvTranspose1d`, `ConvTranspose2d` and `ConvTranspose3d`."""
+
+    output_padding: tuple[int, ...]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        *,
+        dilation: Sizes = 1,
+        padding_mode: PaddingMode = "zeros",
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        weight_init: Initializer = LECUN_NORMAL,
+        bias_init: Initializer = ZEROS,
+        key: PRNGKeyArray,
+    ):
+        super().__init__(
+            *(in_channels, out_channels, kernel_size, stride, padding, dilation, groups),
+            padding_mode=padding_mode,
+            use_bias=use_bias,
+            dtype=dtype,
+            weight_init=weight_init,
+            bias_init=bias_init,
+            key=key,
+        )
+        # Initialized as a map from inputs to outputs, so that the initializer sees the true fans.
+        self.weight = _swap_channels(self.weight, groups)
+        self.output_padding = per_axis(self, "output_padding", output_padding, least=0)
+        if isinstance(self.padding, str) and any(self.output_padding):
+            raise mismatch(self, f"no output_padding with padding={padding!r}", output_padding)
+        limits = tuple(map(max, self.stride, self.dilation))
+        if any(extra >= limit for extra, limit in zip(self.output_padding, limits, strict=True)):
+            expected = f"output_padding to be less than the stride or dilation, {limits}"
+            raise mismatch(self, expected, output_padding)
+
+    def __call__(self, x: Shaped[Array, "... in_channels"]) -> Inexact[Array, "... out_channels"]:
+        x = self._checked(x, self.weight.shape[-1])
+        steps = np.array(x.shape[-self.spatial_dims - 1 : -1])
+        extents, spread = np.array(self._extents), (steps - 1) * self.stride + 1
+        if isinstance(self.padding, str):
+            sizes = steps * self.stride
+        else:
+            sizes = spread + extents - 1 + self.output_padding - np.sum(self.padding, 1)
+        if min(*sizes, *steps) < 1:
+            expected = f"spatial sizes that leave an output after padding={self.padding}"
+            raise mismatch(self, expected, tuple(steps.tolist()))
+        pairs = padding_for(self.padding, sizes.tolist(), self._extents, self.stride)
+        if self.padding == "causal":  # an adjoint runs time backwards, so mirror the padding
+            pairs = (pairs[0][::-1], *pairs[1:])
+
+        # The adjoint of padding with zeros is to crop; that of padding with copies is to add up.
+        is_cropped = self.padding_mode == "zeros"
+        start = np.array(pairs)[:, 0] if is_cropped else 0
+        stop = sizes + (start if is_cropped else np.sum(pairs, 1))
+        zeros = list(zip((extents - 1 - start).tolist(), (stop - spread).tolist(), strict=True))
+        kernel = jnp.flip(_swap_channels(self.weight, self.groups), range(self.spatial_dims))
+        y = self._slide(x, kernel, (1,) * self.spatial_dims, zeros, self.stride)
+        if not is_cropped:
+            for axis, pair in enumerate(pairs, y.ndim - self.spatial_dims - 1):
+                y = _fold_padding(y, axis, pair, _NUMPY_MODES[self.padding_mode])
+        return add_bias(y, self.bias)
+
+
+def _swap_channels(kernel: Inexact[Array, "*size a b"], groups: int) -> Inexact[Array, "*size c d"]:
+    """Exchange the inputs and outputs of each group."""
+    size = kernel.shape[:-2]
+    grouped = kernel.reshape(*size, kernel.shape[-2], groups, -1).swapaxes(-1, -3)
+    return grouped.reshape(*size, grouped.shape[-3], -1)
+
+
+def _fold_padding(
+    y: Inexact[Array, "..."], axis: int, pair: tuple[int, int], mode: Any
+) -> Inexact[Array, "..."]:
+    """Add each element of the padding to the one that it would be a copy of."""
+    size = y.shape[axis] - sum(pair)
+    originals = np.pad(np.arange(size), pair, mode)
+    zeros = jnp.zeros_like(jax.lax.slice_in_dim(y, 0, size, axis=axis))
+    return zeros.at[(slice(None),) * axis + (originals,)].add(y)
+
+
+class Conv1d(Conv):
+    """A convolution of `(..., length, channels)`. See `Conv2d`."""
+
+    spatial_dims: ClassVar[int] = 1
+
+
+class Conv2d(Conv):
+    """A convolution of `(..., height, width, channels)`.
+
+    `weight` is `(*kernel_size, in_channels // groups, out_channels)`. A size is one integer, or
+    one for each spatial axis. The keywords after `padding_mode` are those of `Linear`.
+
+    Args:
+        in_channels: The size of the input's last axis.
+        out_channels: The size of the output's last axis.
+        kernel_size: The size of the window.
+        stride: The step between windows.
+        padding: A size, a pair `(before, after)` for each axis, or a name. `"valid"` is 0.
+            `"same"` gives `ceil(size / stride)` outputs. So does `"causal"`, under which no output
+            sees a later input along the first spatial axis.
+        dilation: The step between a window's elements.
+        groups: The number of groups of channels that are convolved apart.
+        padding_mode: `"zeros"`, `"circular"`, `"reflect"` or `"replicate"`.
+    """
+
+    spatial_dims: ClassVar[int] = 2
+
+
+class Conv3d(Conv):
+    """A convolution of `(..., depth, height, width, channels)`. See `Conv2d`."""
+
+    spatial_dims: ClassVar[int] = 3
+
+
+class ConvTranspose1d(ConvTranspose):
+    """The adjoint of `Conv1d`. See `ConvTranspose2d`."""
+
+    spatial_dims: ClassVar[int] = 1
+
+
+class ConvTranspose2d(ConvTranspose):
+    """The adjoint of the `Conv2d` with the same `weight` and options, plus a bias.
+
+    So `weight` is `(*kernel_size, out_channels // groups, in_channels)`. A stride maps several
+    sizes to one, and `output_padding` says how much to add to the smallest of them. `"same"` and
+    `"causal"` give `size * stride` outputs. Under `"causal"` no output sees a later input, which
+    makes it the adjoint of the convolution that is padded after the sequence, not before it.
+    """
+
+    spatial_dims: ClassVar[int] = 2
+
+
+class ConvTranspose3d(ConvTranspose):
+    """The adjoint of `Conv3d`. See `ConvTranspose2d`."""
+
+    spatial_dims: ClassVar[int] = 3

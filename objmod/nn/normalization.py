@@ -1,0 +1,276 @@
+"""Layers that normalize their input. Statistics are taken in two passes, in at least float32."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+import objmod as om
+from objmod.nn.checks import (
+    check_divides,
+    check_shape,
+    check_sizes,
+    check_unstacked,
+    checked_input,
+    checked_mask,
+    checked_number,
+    mismatch,
+)
+from objmod.nn.parameters import add_bias, cast, check_dtype, floating, widened
+
+
+class _Norm(om.Module):
+    """The learned scale and shift that follow a normalization. Either may be absent."""
+
+    weight: Float[Array, "*features"] | None
+    bias: Float[Array, "*features"] | None
+    features: tuple[int, ...]
+    eps: float
+
+    def __init__(
+        self, features: Any, eps: float, use_weight: bool, use_bias: bool, dtype: DTypeLike
+    ):
+        shape = tuple(features) if isinstance(features, Sequence) and features else (features,)
+        for size in shape:
+            check_sizes(self, features=size)
+        check_dtype(self, dtype)
+        self.weight = jnp.ones(shape, dtype) if use_weight else None
+        self.bias = jnp.zeros(shape, dtype) if use_bias else None
+        self.features = shape
+        self.eps = checked_number(self, "eps", eps)
+
+    @property
+    def _feature_axes(self) -> tuple[int, ...]:
+        return tuple(range(-len(self.features), 0))
+
+    def _checked(self, x: Any, *spatial: str) -> Float[Array, "..."]:
+        check_unstacked(self, self.weight, len(self.features))
+        check_unstacked(self, self.bias, len(self.features))
+        x = floating(checked_input(self, x, *spatial, *self.features), self.weight)
+        if jnp.iscomplexobj(x):
+            raise mismatch(self, "a real input", x.dtype)
+        return x
+
+    def _standardized(self, x: Float[Array, "*shape"], axes: Any) -> Float[Array, "*shape"]:
+        centered = x - x.mean(axes, keepdims=True)
+        return centered * jax.lax.rsqrt(jnp.square(centered).mean(axes, keepdims=True) + self.eps)
+
+    def _scaled(self, y: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+        y = y if self.weight is None else y * cast(self.weight, y.dtype)
+        return cast(add_bias(y, self.bias), dtype)
+
+
+class LayerNorm(_Norm):
+    """Gives the features of each example mean 0 and variance 1, then scales and shifts them.
+
+    Args:
+        features: The size of the last axis, or the sizes of the last few.
+        eps: Added to the variance.
+        use_weight: Learn a scale, which starts at 1.
+        use_bias: Learn a shift, which starts at 0.
+        dtype: How the parameters are stored.
+    """
+
+    def __init__(
+        self,
+        features: int | Sequence[int],
+        eps: float = 1e-5,
+        *,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ):
+        super().__init__(features, eps, use_weight, use_bias, dtype)
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        x = self._checked(x)
+        return self._scaled(self._standardized(widened(x), self._feature_axes), x.dtype)
+
+
+class RMSNorm(_Norm):
+    """Divides the features of each example by their root mean square, then scales them.
+
+    The options are those of `LayerNorm`. By default `eps` is float32's machine epsilon.
+    """
+
+    def __init__(
+        self,
+        features: int | Sequence[int],
+        eps: float = 2.0**-23,
+        *,
+        use_weight: bool = True,
+        use_bias: bool = False,
+        dtype: DTypeLike = jnp.float32,
+    ):
+        super().__init__(features, eps, use_weight, use_bias, dtype)
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        x = self._checked(x)
+        wide = widened(x)
+        mean_square = jnp.square(wide).mean(self._feature_axes, keepdims=True)
+        return self._scaled(wide * jax.lax.rsqrt(mean_square + self.eps), x.dtype)
+
+
+class GroupNorm(_Norm):
+    """Normalizes each group of channels of each example, over the group and the spatial axes.
+
+    The other options are those of `LayerNorm`.
+
+    Args:
+        num_groups: The number of groups of consecutive channels.
+        num_channels: The size of the last axis.
+        spatial_dims: How many axes before the channels are spatial; the rest are batch axes. No
+            shape can tell the two apart, so without it the input must be one batch of images,
+            `(batch, height, width, channels)`.
+    """
+
+    num_groups: int
+    spatial_dims: int | None
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        *,
+        spatial_dims: int | None = None,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ):
+        check_sizes(self, num_channels=num_channels)
+        check_divides(self, "num_groups", num_groups, num_channels=num_channels)
+        if spatial_dims is not None:
+            # One channel at one place would always be normalized to 0.
+            check_sizes(self, spatial_dims=spatial_dims, least=int(num_groups == num_channels))
+        super().__init__(num_channels, eps, use_weight, use_bias, dtype)
+        self.num_groups = num_groups
+        self.spatial_dims = spatial_dims
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        x = self._checked(x, *["size"] * (self.spatial_dims or 0))
+        if self.spatial_dims is None and x.ndim != 4:
+            expected = f"an input of shape (batch, height, width, {self.features[0]})"
+            fix = "For any other, build it with spatial_dims: 1 for sequences, 2 for images, ..."
+            raise mismatch(self, expected, x.shape, fix)
+        spatial_dims = 2 if self.spatial_dims is None else self.spatial_dims
+        groups = widened(x).reshape(*x.shape[:-1], self.num_groups, x.shape[-1] // self.num_groups)
+        y = self._standardized(groups, (*range(-spatial_dims - 2, -2), -1))
+        return self._scaled(y.reshape(x.shape), x.dtype)
+
+
+class InstanceNorm(GroupNorm):
+    """Normalizes each channel of each example over the spatial axes.
+
+    It is a `GroupNorm` with one group for each channel, and by default without parameters.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        eps: float = 1e-5,
+        *,
+        spatial_dims: int | None = None,
+        use_weight: bool = False,
+        use_bias: bool = False,
+        dtype: DTypeLike = jnp.float32,
+    ):
+        check_sizes(self, features=features)
+        options: dict[str, Any] = {"use_weight": use_weight, "use_bias": use_bias, "dtype": dtype}
+        super().__init__(features, features, eps, spatial_dims=spatial_dims, **options)
+
+
+class BatchNorm(_Norm):
+    """Normalizes each feature over all the other axes, then scales and shifts it.
+
+    While training it uses the batch's statistics, and moves `running_mean` and `running_var`
+    (which is unbiased) towards them. In evaluation it uses those and changes nothing. The other
+    options are those of `LayerNorm`.
+
+    Args:
+        features: The size of the last axis.
+        momentum: The share of the running statistics that each step keeps.
+        axis_name: The name of a mapped axis, or a tuple of names, that the batch also spans: the
+            `axis_name` of an `om.filter_vmap`, or a mesh axis in `om.filter_shard_map`.
+    """
+
+    running_mean: Float[Array, " features"] = om.buffer()
+    running_var: Float[Array, " features"] = om.buffer()
+    momentum: float
+    axis_name: Hashable | None
+    training: bool = True
+
+    def __init__(
+        self,
+        features: int,
+        eps: float = 1e-5,
+        *,
+        momentum: float = 0.9,
+        axis_name: Hashable | None = None,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+    ):
+        check_sizes(self, features=features)
+        super().__init__(features, eps, use_weight, use_bias, dtype)
+        self.running_mean = widened(jnp.zeros(features, dtype))
+        self.running_var = widened(jnp.ones(features, dtype))
+        self.momentum = checked_number(self, "momentum", momentum, most=1)
+        self.axis_name = axis_name
+
+    def __call__(
+        self, x: Float[Array, "*batch features"], *, mask: Bool[Array, "*batch"] | None = None
+    ) -> Float[Array, "*batch features"]:
+        """Normalize `x`. Where `mask` is false, `x` is padding: it is ignored, and gives zeros."""
+        check_unstacked(self, self.running_mean, 1)
+        x = self._checked(x)
+        if mask is not None:
+            mask = checked_mask(self, mask, "mask")
+            check_shape(self, "a mask", mask, x.shape[:-1])
+
+        def unpadded(values: Array) -> Array:
+            return values if mask is None else jnp.where(mask[..., None], values, 0)
+
+        wide = unpadded(widened(x))
+        if self.training:
+            count = self._count(wide, mask)
+            divisor = count if mask is None else jnp.maximum(count, 1)
+            mean = self._total(wide) / divisor
+            variance = self._total(jnp.square(unpadded(wide - mean))) / divisor
+            self._track(*jax.lax.stop_gradient((mean, variance)), count)
+        else:
+            mean, variance = cast(self.running_mean, wide.dtype), cast(self.running_var, wide.dtype)
+        return unpadded(self._scaled((wide - mean) * jax.lax.rsqrt(variance + self.eps), x.dtype))
+
+    def _across_lanes(self, total: Any) -> Any:
+        if self.axis_name is None:
+            return total
+        try:
+            return jax.lax.psum(total, self.axis_name)
+        except NameError:
+            expected = f"to be trained under a mapped axis named {self.axis_name!r}"
+            fix = f"Call it under om.filter_vmap(..., axis_name={self.axis_name!r}), or in eval()."
+            raise mismatch(self, expected, "a call outside it", fix) from None
+
+    def _total(self, x: Float[Array, "*batch features"]) -> Float[Array, " features"]:
+        return self._across_lanes(x.sum(tuple(range(x.ndim - 1))))
+
+    def _count(self, x: Float[Array, "*batch features"], mask: Bool[Array, "*batch"] | None) -> Any:
+        """The number of values of each feature, which without a mask is a Python number."""
+        places = self._across_lanes(x.size // x.shape[-1])
+        if places < 2:
+            expected = "more than one value of each feature, for running_mean and running_var"
+            fix = "Pass a batch, give it the axis_name of an enclosing map, or call eval()."
+            raise mismatch(self, expected, f"the shape {x.shape}", fix)
+        return float(places) if mask is None else self._across_lanes(mask.sum()).astype(x.dtype)
+
+    def _track(self, mean: Array, variance: Array, count: Any) -> None:
+        def moved(running: Array, value: Array, needed: int) -> Array:
+            new = self.momentum * running + (1 - self.momentum) * cast(value, running.dtype)
+            return jnp.where(count >= needed, new, running)  # a mask may leave too few values
+
+        self.running_mean = moved(self.running_mean, mean, 1)
+        self.running_var = moved(self.running_var, variance * count / jnp.maximum(count - 1, 1), 2)

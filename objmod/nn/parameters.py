@@ -1,0 +1,60 @@
+"""Making and using parameters: stored in the layer's `dtype`, and used in that of its input."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+
+from objmod.nn.checks import mismatch
+
+LECUN_NORMAL: Initializer = jax.nn.initializers.lecun_normal()
+ZEROS: Initializer = jax.nn.initializers.zeros
+
+
+def check_dtype(layer: Any, dtype: DTypeLike) -> None:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise mismatch(layer, "a floating or complex dtype", jnp.dtype(dtype))
+
+
+def cast(x: Shaped[Array, "*shape"], dtype: DTypeLike) -> Shaped[Array, "*shape"]:
+    return x if x.dtype == dtype else x.astype(dtype)  # even an idle `astype` slows tracing
+
+
+def floating(
+    x: Shaped[Array, "*shape"], weight: Shaped[Array, "..."] | None = None
+) -> Inexact[Array, "*shape"]:
+    """`x` in the dtype to compute in: its own, unless it is integer or `weight` is complex."""
+    dtype = jnp.dtype(jnp.float32) if weight is None else weight.dtype
+    if x.dtype == dtype:
+        return x
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return x.astype(jnp.promote_types(x.dtype, dtype))
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(dtype)
+
+
+def widened(x: Shaped[Array, "*shape"]) -> Inexact[Array, "*shape"]:
+    """`x` in at least float32, for statistics."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else floating(x)
+
+
+def add_bias(
+    y: Inexact[Array, "*shape"], bias: Shaped[Array, "..."] | None
+) -> Inexact[Array, "*shape"]:
+    return y if bias is None else y + cast(bias, y.dtype)
+
+
+def weight_and_bias(
+    layer: Any,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    weight_init: Initializer,
+    bias_init: Initializer | None,
+    key: PRNGKeyArray,
+) -> tuple[Inexact[Array, "*inputs outputs"], Inexact[Array, " outputs"] | None]:
+    check_dtype(layer, dtype)
+    weight_key, bias_key = jax.random.split(key)
+    bias = None if bias_init is None else bias_init(bias_key, shape[-1:], dtype)
+    return weight_init(weight_key, shape, dtype), bias

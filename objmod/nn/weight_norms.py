@@ -1,0 +1,148 @@
+"""Wrappers that run a layer with a normalized weight. The layer itself keeps the raw weight."""
+
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+import objmod as om
+from objmod.nn.checks import check_sizes, checked_number, describe, is_integer, mismatch
+from objmod.nn.convolution import ConvTranspose
+from objmod.nn.parameters import cast, widened
+
+
+class Reparametrized(om.Module):
+    """The base of `WeightNorm` and `SpectralNorm`."""
+
+    layer: Any
+    name: str
+    axis: int
+
+    def __init__(self, layer: om.Module, name: str, axis: int):
+        if not isinstance(layer, om.Module) or not callable(layer):
+            raise mismatch(self, "a callable module", describe(layer))
+        self.layer = layer
+        self.name = name
+        weight = self._raw_weight()
+        if not is_integer(axis) or not -weight.ndim <= axis < weight.ndim:
+            raise mismatch(self, f"an axis of {name}, whose shape is {weight.shape}", repr(axis))
+        self.axis = axis % weight.ndim - weight.ndim
+
+    def _raw_weight(self) -> Float[Array, "..."]:
+        arrays = om.state(self.layer, lambda _, x: jnp.issubdtype(x.dtype, jnp.floating))
+        if self.name not in arrays:
+            expected = f"the name of a floating array of its layer, one of {list(arrays)}"
+            raise mismatch(self, expected, repr(self.name))
+        return arrays[self.name]
+
+    def _rows(self, weight: Float[Array, "..."]) -> Float[Array, "rows columns"]:
+        return jnp.moveaxis(widened(weight), self.axis, 0).reshape(weight.shape[self.axis], -1)
+
+    def _run_with(self, weight: Float[Array, "..."], args: Any, kwargs: Any) -> Any:
+        """Call a copy of the layer that holds `weight`, and keep what else the call writes."""
+        graph, before = om.split(self.layer)
+        before[self.name] = weight
+        copy = om.merge(graph, before)
+        result = copy(*args, **kwargs)
+        graph_after, after = om.split(copy)
+        if graph_after != graph:
+            received = f"a {type(copy).__name__} that changes its structure"
+            raise mismatch(self, "a layer whose call writes only to arrays", received)
+        if written := {path: array for path, array in after.items() if array is not before[path]}:
+            om.update(self.layer, written)
+        return result
+
+
+class WeightNorm(Reparametrized):
+    """Runs `layer` with the length of each output's weights learned apart from their direction.
+
+    The lengths, `scale`, start as the layer's own, so wrapping leaves its outputs unchanged.
+
+    Args:
+        layer: The module to wrap.
+        name: The path of the weight within it.
+        axis: The axis of the weight that has one length for each index.
+    """
+
+    scale: Float[Array, " outputs"]
+
+    def __init__(self, layer: om.Module, name: str = "weight", axis: int = -1):
+        super().__init__(layer, name, axis)
+        weight = self._raw_weight()
+        self.scale = cast(jnp.linalg.norm(self._rows(weight), axis=1), weight.dtype)
+        if not isinstance(self.scale, jax.core.Tracer) and not self.scale.all():
+            fix = "A zero vector has no direction. Use another weight_init."
+            raise mismatch(self, f"{name} to be nonzero along axis {axis}", "zeros", fix)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weight = self._raw_weight()
+        factors = self.scale / jnp.linalg.norm(self._rows(weight), axis=1)
+        factors = factors.reshape(-1, *[1] * (-self.axis - 1))
+        return self._run_with(widened(weight) * factors, args, kwargs)
+
+
+class SpectralNorm(Reparametrized):
+    """Runs `layer` with its weight divided by the weight's largest singular value.
+
+    Power iteration estimates that value. Its vectors, `u` and `v`, advance only while training.
+
+    Args:
+        layer: The module to wrap.
+        name: The path of the weight within it.
+        n_power_iterations: The number of iterations in each training call.
+        eps: Nothing is divided by a length below this, so a zero weight stays zero.
+        axis: The axis of the weight that indexes the matrix's rows; by default that of the output
+            channels. The other axes are flattened into its columns.
+        key: The key for the first vectors.
+    """
+
+    u: Float[Array, " rows"] = om.buffer()
+    v: Float[Array, " columns"] = om.buffer()
+    n_power_iterations: int
+    eps: float
+    training: bool = True
+
+    def __init__(
+        self,
+        layer: om.Module,
+        name: str = "weight",
+        n_power_iterations: int = 1,
+        eps: float = 1e-12,
+        axis: int | None = None,
+        *,
+        key: PRNGKeyArray,
+    ):
+        output_axis = -2 if isinstance(layer, ConvTranspose) else -1
+        super().__init__(layer, name, output_axis if axis is None else axis)
+        check_sizes(self, n_power_iterations=n_power_iterations)
+        self.n_power_iterations = n_power_iterations
+        self.eps = checked_number(self, "eps", eps)
+        matrix = self._rows(self._raw_weight())
+        shapes = zip(jax.random.split(key), matrix.shape, strict=True)
+        self.u, self.v = (jax.random.normal(key, (size,), matrix.dtype) for key, size in shapes)
+        self._iterate(matrix, 15)  # so that even the first call has a fair estimate
+
+    def _iterate(self, matrix: Float[Array, "rows columns"], count: int) -> None:
+        def direction(vector: Array, old: Array) -> Array:
+            # A zero weight must not zero the vectors, or they would never recover.
+            length = jnp.linalg.norm(vector)
+            return jnp.where(length > self.eps, vector / jnp.maximum(length, self.eps), old)
+
+        matrix, u, v = cast(jax.lax.stop_gradient(matrix), self.u.dtype), self.u, self.v
+        for _ in range(count):
+            u = direction(matrix @ v, u)
+            v = direction(u @ matrix, v)
+        self.u, self.v = u, v
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weight = self._raw_weight()
+        matrix = self._rows(weight)
+        if self.training:
+            self._iterate(matrix, self.n_power_iterations)
+        u, v = jax.lax.stop_gradient((self.u, self.v))
+        largest = jnp.abs(u @ matrix @ v)
+        return self._run_with(
+            widened(weight) / jnp.where(largest > self.eps, largest, 1), args, kwargs
+        )
