@@ -1,0 +1,96 @@
+"""A moving average of a model's parameters."""
+
+import math
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact, Int
+
+from objmod.core.errors import BadValueError
+from objmod.core.fields import buffer
+from objmod.core.filters import Filter, abridge, nothing_matched
+from objmod.core.kinds import Param, is_inexact
+from objmod.core.module import Module
+from objmod.core.state import State, clone, state, update
+
+T = TypeVar("T")
+
+
+class MovingAverage(Module):
+    """An exponential moving average of a model's arrays. It does not hold the model.
+
+    The average is corrected for its start, as Adam's moments are: after one update it equals the
+    model, and the initial weights leave no trace. It is kept in at least float32.
+
+    Args:
+        model: A module, or a pytree of modules.
+        decay: The weight of each update relative to the next, from 0 up to but not including 1.
+        wrt: Which arrays to average. Only floating and complex ones can be.
+
+    Attributes:
+        average: The averages, by the model's paths.
+        step: The number of updates so far.
+    """
+
+    average: dict[str, Inexact[Array, "..."]] = buffer()
+    step: Int[Array, ""] = buffer()
+    decay: float
+    wrt: Any
+
+    def __init__(self, model: Any, decay: float = 0.999, wrt: Filter = Param):
+        if not 0 <= decay < 1:
+            raise BadValueError(f"MovingAverage needs 0 <= decay < 1, such as 0.999, not {decay}.")
+        chosen = _inexact(model, wrt)
+        if not chosen:
+            raise nothing_matched("om.MovingAverage's wrt", wrt, list(_inexact(model, ...)))
+        # Copies, so that donating the model's arrays leaves these whole.
+        self.average = {path: jnp.array(x, _at_least_float32(x)) for path, x in chosen.items()}
+        self.step = jnp.zeros((), jnp.int32)
+        self.decay = float(decay)
+        self.wrt = wrt
+
+    def update(self, model: Any) -> None:
+        """Move the average towards the present arrays of `model`."""
+        if self.step.ndim:
+            raise BadValueError(
+                f"This is a stack of moving averages, of shape {self.step.shape}.\n"
+                "Update it as a mapped argument of om.filter_vmap."
+            )
+        arrays = jax.lax.stop_gradient(self._arrays_of(model))
+        step = self.step + 1
+        # (1 - decay) / (1 - decay**step), in a form that keeps its digits for a decay near 1.
+        log_decay = math.log(self.decay) if self.decay else -math.inf
+        share = jnp.where(step == 1, 1, math.expm1(log_decay) / jnp.expm1(step * log_decay))
+        self.average = {
+            path: old + share.astype(old.dtype) * (arrays[path].astype(old.dtype) - old)
+            for path, old in self.average.items()
+        }
+        self.step = step
+
+    def averaged(self, model: T) -> T:
+        """A clone of `model` that holds the averages, in the model's dtypes."""
+        arrays = self._arrays_of(model)
+        copy = clone(model)
+        update(copy, {path: jnp.array(x, arrays[path].dtype) for path, x in self.average.items()})
+        return copy
+
+    def _arrays_of(self, model: Any) -> State:
+        """The model's array for each average. One frozen since then is still followed."""
+        arrays, average = state(model), self.average
+        new = [path for path in _inexact(model, self.wrt) if path not in average]
+        gone = [p for p, x in average.items() if p not in arrays or arrays[p].shape != x.shape]
+        if new or gone:
+            raise BadValueError(
+                f"The model has changed since this average was made. New: {abridge(new)}. "
+                f"Gone or reshaped: {abridge(gone)}.\nMake a new om.MovingAverage(model)."
+            )
+        return {path: arrays[path] for path in average}
+
+
+def _inexact(model: Any, wrt: Filter) -> State:
+    return {path: array for path, array in state(model, wrt).items() if is_inexact(array)}
+
+
+def _at_least_float32(array: Inexact[Array, "..."]) -> Any:
+    return array.dtype if array.dtype.itemsize >= 4 else jnp.float32
