@@ -1,0 +1,125 @@
+"""Random programs on random graphs give what eager Python gives, or raise and change nothing.
+
+Set OBJMOD_PROGRAMS to run more of them.
+"""
+
+import os
+from types import MethodType, SimpleNamespace
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import objmod as om
+from tests.law import graphs
+from tests.law.eager import Eager, Illegal, PlainUnit, Replicas, key_number
+from tests.law.graphs import LANES, Unit, build, graph_plans, picture
+from tests.law.programs import programs
+
+BATCH = 100
+BATCHES = int(os.environ.get("OBJMOD_PROGRAMS", 200)) // BATCH
+
+
+class Boom(Exception):
+    pass
+
+
+def replicas(cls, plans, depth):
+    return [build(cls, plans, 1 + depth * LANES + lane)[0] for lane in range(LANES)]
+
+
+def stacked(units):
+    graph_defs, states = zip(*map(om.split, units), strict=True)
+    return om.merge(graph_defs[0], jax.tree.map(lambda *arrays: jnp.stack(arrays), *states))
+
+
+def load(program, transforms, units, stacks, spread):
+    namespace = {"om": transforms, "stacks": stacks, "spread": spread, "Boom": Boom}
+    namespace |= {"MethodType": MethodType, "squash": graphs.squash, "weigh": graphs.weigh}
+    namespace["holder"] = SimpleNamespace(**{f"unit{i}": unit for i, unit in enumerate(units)})
+    for i, unit in enumerate(units):
+        namespace |= {f"global{i}": unit, f"method{i}": unit.itself}
+    exec(program.source, namespace)
+    return namespace["make"](*units)
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-9)
+
+
+def assert_same_state(units, stacks, plain_units, plain_stacks):
+    pairs = [(picture(units, key=key_number), plain_units)]
+    for depth, stack in stacks.items():
+        structure, numbers, keys = picture([stack], np.asarray, jax.random.key_data)
+        assert {np.shape(number) for number in numbers} == {(LANES,)}
+        numbers, keys = np.array(numbers), np.array(keys)
+        for lane, replica in enumerate(plain_stacks[depth]):
+            pairs.append(((structure, numbers[:, lane], keys[:, lane, 0].tolist()), [replica]))
+    for (structure, numbers, keys), plain in pairs:
+        expected = picture(plain, key=key_number)
+        assert (structure, keys) == (expected[0], expected[2])
+        assert_close(numbers, expected[1])
+
+
+def attempt(step, unit, x):
+    try:
+        return step(unit, x)
+    except (Boom, Illegal, om.ObjmodError) as error:
+        return error
+
+
+def check(plans, program):
+    units, plain_units = build(Unit, plans, 0), build(PlainUnit, plans, 0)
+    stacks = {depth: stacked(replicas(Unit, plans, depth)) for depth in program.stacks}
+    plain_stacks = {depth: Replicas(replicas(PlainUnit, plans, depth)) for depth in program.stacks}
+    eager = Eager([*plain_units, *[unit for stack in plain_stacks.values() for unit in stack]])
+    calls = load(program, om, units, stacks, lambda x: x * np.array([1, -0.7]) + 0.05)
+    plain_calls = load(
+        program, eager, plain_units, plain_stacks, lambda x: [x + 0.05, x * -0.7 + 0.05]
+    )
+    ending = "ran to the end"
+    for number, (call, plain_call) in enumerate(zip(calls, plain_calls, strict=True)):
+        x, before = 0.83 - 0.31 * number, eager.save()
+        found, expected = attempt(*call, jnp.array(np.float64(x))), attempt(*plain_call, x)
+        if isinstance(found, om.ObjmodError):
+            if not isinstance(expected, Illegal) and not any(
+                p in str(found) for p in program.may_raise
+            ):
+                raise found
+            eager.restore(before)
+            ending = "was refused"
+        elif isinstance(found, Boom) or isinstance(expected, Exception):
+            assert type(found) is type(expected), f"call {number}: {found!r}, not {expected!r}"
+            ending = "raised its own error"
+        else:
+            assert_close(float(found), expected)
+        assert_same_state(units, stacks, plain_units, plain_stacks)
+    hypothesis.event(ending)
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_programs_do_what_eager_python_does(batch):
+    sources, failures = set(), []
+
+    @hypothesis.seed(batch)
+    @hypothesis.settings(
+        max_examples=BATCH,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(graph_plans, programs())
+    def run(plans, program):
+        # Left alone, Hypothesis spends most examples on one program with other graphs.
+        hypothesis.assume(failures or program.source not in sources)
+        sources.add(program.source)
+        failures.append(program)
+        with jax.enable_x64(True):  # tight comparisons, and no predicate flips by rounding
+            check(plans, program)
+        failures.pop()
+
+    run()
+    jax.clear_caches()
