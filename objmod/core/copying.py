@@ -1,6 +1,11 @@
 """Pickling and copying modules without recursion, so that depth is no limit."""
 
+import contextlib
+import functools
+import pkgutil
 import weakref
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from objmod.core.graph import fill, flatten, unflatten
@@ -9,29 +14,46 @@ from objmod.core.scope import fields_of, here
 from objmod.core.state import copy_array
 from objmod.core.tree import map_leaves
 
+_MOST_DECORATORS = 8
+
 
 class _Shell:
-    """Pickles as a blank module.
+    """Pickles as the result of a call."""
 
-    A module has one shell for as long as a pickler remembers it, so ties hold even between
-    roots that are pickled together.
-    """
-
-    def __init__(self, module: Node):
-        self.module = module
+    def __init__(self, source: Any, make: Callable[..., Any], *arguments: Any):
+        self.source = source  # kept alive, so that its id stays its own
+        self.recipe = make, arguments
 
     def __reduce__(self) -> Any:
-        return new_module, (type(self.module),)
+        return self.recipe
+
+    def __call__(self) -> None:
+        """A partial holds only callables."""
 
 
+# A module has one shell for as long as a pickler remembers it, so ties hold even between roots
+# that are pickled together.
 _shells: weakref.WeakValueDictionary[int, _Shell] = weakref.WeakValueDictionary()
 
 
 def _shell(leaf: Any) -> Any:
-    return _shells.setdefault(id(leaf), _Shell(leaf)) if isinstance(leaf, Node) else leaf
+    if isinstance(leaf, Node):
+        return _shells.setdefault(id(leaf), _Shell(leaf, new_module, type(leaf)))
+    # Pickle cannot name a decorated function, such as `jax.nn.relu`, nor what it wraps.
+    name = f"{getattr(leaf, '__module__', '')}:{getattr(leaf, '__qualname__', '')}"
+    with contextlib.suppress(ValueError, ImportError, AttributeError):
+        for depth in range(_MOST_DECORATORS if callable(leaf) else 0):
+            if named_function(name, depth) is leaf:
+                is_plain = depth == 0 and isinstance(leaf, FunctionType | type)
+                return leaf if is_plain else _Shell(leaf, named_function, name, depth)
+    return leaf
 
 
-# Pickles name these three functions, so they must keep their names, module and arguments.
+# Pickles name these four functions, so they must keep their names, module and arguments.
+def named_function(name: str, depth: int) -> Any:
+    return functools.reduce(getattr, ["__wrapped__"] * depth, pkgutil.resolve_name(name))
+
+
 def new_module(cls: type[Node]) -> Node:
     return blank(cls, here())
 

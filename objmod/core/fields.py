@@ -13,8 +13,8 @@ from objmod.core.graph import refusal, storable
 from objmod.core.kinds import Buffer, Kind, is_kind
 from objmod.core.node import MARKS, NO_MARKS, Fields, Node, label
 from objmod.core.scope import Hidden, local, writable_fields, write
-from objmod.core.static import Refused, stored_key
-from objmod.core.tree import is_array, map_leaves
+from objmod.core.static import ATOMS, Refused, stored_key
+from objmod.core.tree import Leaves, is_array, leaves_of, map_leaves
 
 KIND = "objmod.kind"
 OPAQUE = "objmod.opaque"
@@ -93,27 +93,25 @@ class FieldDescriptor:
 
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     """`value` as the field will hold it."""
-    places = fields.get(MARKS, NO_MARKS).places
-    if places and any(place.partition(".")[0] == name for place in places):
-        return value
-    has_kind = name in module._objmod_kinds or fields.get(MARKS, NO_MARKS).kind is not None
+    marks = fields.get(MARKS, NO_MARKS)
+    if marks.places and (own := {p for p in marks.places if p.partition(".")[0] == name}):
+        if not all(map(is_array, leaves_of(value))):
+            return value  # another label, axis or mask, which can be anything
+        write(fields, module, MARKS, dataclasses.replace(marks, places=marks.places - own))
+    has_kind = name in module._objmod_kinds or marks.kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
-        return _number_as_array(value, fields.get(name), label(module, name))
+        return number_as_array(value, fields.get(name), label(module, name))
+    if type(value) in ATOMS:
+        return value
     try:
-        return map_leaves(_prepare_leaf, value)
+        Leaves().add(value, stored_key)
     except (Refused, RecursionError) as reason:
         raise refusal(label(module, name), reason) from None
+    return map_leaves(lambda leaf: storable(leaf) if is_array(leaf) else leaf, value)
 
 
-def _prepare_leaf(leaf: Any) -> Any:
-    if is_array(leaf):
-        return storable(leaf)
-    if not isinstance(leaf, Node):
-        stored_key(leaf)
-    return leaf
-
-
-def _number_as_array(number: Any, current: Any, path: str) -> Any:
+def number_as_array(number: Any, current: Any, path: str) -> Any:
+    """`number` in the dtype of the array that it replaces, if that can hold it."""
     if not is_array(current):
         return storable(jnp.asarray(number))
     dtype = current.dtype

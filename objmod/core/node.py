@@ -32,6 +32,7 @@ class Home(NamedTuple):
     trace: Callable[[], Any]  # a weak reference, so that a module keeps no trace alive
     scope: object | None
     is_copy: bool = False  # made by a plain JAX transform, which will not hand writes back
+    original: Callable[[], Any] | None = None  # a weak reference to what it stands in for
 
 
 class Node:

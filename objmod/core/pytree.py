@@ -45,6 +45,9 @@ class Tie:
             "has the root taken apart.\nUse om.modules or om.replace to work on whole modules."
         )
 
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:  # so that a partial can hold one
+        self.__getattr__("__call__")
+
 
 @jtu.register_pytree_with_keys_class
 class _Shown:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Shaped
 
 from objmod.core import lost_updates
 from objmod.core.errors import BadTypeError, BadValueError
+from objmod.core.fields import number_as_array
 from objmod.core.filters import Filter, abridge, first_matches, select
 from objmod.core.graph import Flat, GraphDef, describe, storable, unflatten, write_slots
 from objmod.core.paths import Layout, layout_of, survey
@@ -69,9 +70,9 @@ def _match(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[
     return found, problems
 
 
-def _as_array(value: Any, dtype: Any = None) -> Any:
-    is_number = isinstance(value, bool | int | float | complex)
-    return storable(jnp.asarray(value, dtype) if is_number else value)
+def _as_array(value: Any, current: Any = None, path: str = "") -> Any:
+    is_number = isinstance(value, int | float | complex)
+    return number_as_array(value, current, path) if is_number else storable(value)
 
 
 def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
@@ -105,7 +106,7 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
     slots = flat.slots()
     for index, value in found.items():
         old, path = flat.arrays[index], layout.paths[index]
-        new = found[index] = _as_array(value, old.dtype)
+        new = found[index] = _as_array(value, old, path)
         if slots[index] is None:
             problems.append(f"{path}: not inside a module, so it cannot be written in place")
         elif not is_array(new) or new.shape != old.shape:

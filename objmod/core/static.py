@@ -123,6 +123,8 @@ def _key(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
         return parents.index(id(value))
     tag, parts = _parts(value, stored)
     parents += (id(value),)
+    if stored and callable(value) and hasattr(value, "__wrapped__"):
+        _key(value.__wrapped__, stored, parents)  # `jax.jit(layer)` and its like hide a module
     return tag, *[_key(part, stored, parents) for part in parts]
 
 
@@ -148,9 +150,7 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
         return cls, _field_values(value)
     if _is_hashed_by_value(value):
         return (cls, value), []
-    # `jax.jit(layer)` and its like are compared by identity, but may still hide a module.
-    wrapped = getattr(value, "__wrapped__", None) if stored and callable(value) else None
-    return Identity(value), [] if wrapped is None else [wrapped]
+    return Identity(value), []
 
 
 def _is_frozen_dataclass(value: Any) -> bool:
@@ -163,6 +163,8 @@ def _field_values(value: Any) -> list[Any]:
 
 
 def _is_hashed_by_value(value: Any) -> bool:
+    if isinstance(value, jax.P):  # equal ones may be one object, hashed by identity
+        return True
     if isinstance(value, type | Node | tuple) or type(value).__hash__ is object.__hash__:
         return False
     try:

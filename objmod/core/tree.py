@@ -7,7 +7,9 @@ A container's *form* is all that is needed to rebuild it from its children. A tr
 hashable: `ARRAY`, `MODULE`, `(None, key)` for a static value, or `(form, child specs)`.
 """
 
+import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 from types import MethodType
@@ -19,7 +21,7 @@ import jax.tree_util as jtu
 import numpy as np
 
 from objmod.core.node import Node
-from objmod.core.static import ATOMS, stored_key
+from objmod.core.static import ATOMS, Keyed, argument_key, stored_key
 
 Form: TypeAlias = tuple[Any, ...]
 Spec: TypeAlias = Any
@@ -51,6 +53,9 @@ def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
         return (dict, tuple(value), tuple(map(type, value))), list(value.values())
     if cls in ATOMS or isinstance(value, Node):
         return None
+    if cls is defaultdict:  # JAX would sort its keys
+        factory = Keyed(argument_key(value.default_factory), value.default_factory)
+        return (dict, tuple(value), tuple(map(type, value)), factory), list(value.values())
     if cls is MethodType and isinstance(value.__self__, Node):
         return (MethodType, value.__func__), [value.__self__]
     if isinstance(value, functools.partial):
@@ -70,7 +75,8 @@ def close_container(form: Form, children: list[Any]) -> Any:
     if tag is tuple:
         return tuple(children)
     if tag is dict:
-        return dict(zip(form[1], children, strict=True))
+        items = zip(form[1], children, strict=True)
+        return dict(items) if len(form) == 3 else defaultdict(form[3].value, items)
     if tag is MethodType:
         return MethodType(form[1], children[0])
     if tag is functools.partial:
@@ -101,6 +107,13 @@ def is_immutable(container: Any) -> bool:
     return isinstance(container, tuple) or callable(container) or bool(params and params.frozen)
 
 
+def _static_fields(container: Any, keys: Sequence[str]) -> list[Any]:
+    """What a registered dataclass keeps in its treedef, where JAX takes 1 and 1.0 for equal."""
+    fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
+    is_by_name = {field.name for field in fields}.issuperset(keys)
+    return [getattr(container, f.name, None) for f in fields if is_by_name and f.name not in keys]
+
+
 class Leaves:
     """The leaves of the trees given to `add`, sorted by what they are."""
 
@@ -120,6 +133,8 @@ class Leaves:
             return MODULE
         if opened := open_container(tree):
             form, children = opened
+            if form[0] is jtu.PyTreeDef:
+                form += tuple(map(key_of, _static_fields(tree, form[2])))
             if array_types.issuperset(map(type, children)):
                 self.arrays += children
                 return form, (ARRAY,) * len(children)

@@ -23,6 +23,7 @@ from objmod.core.tree import is_array, map_leaves
 from objmod.transforms.abstract import filter_eval_shape
 from objmod.transforms.lift import call_in
 from objmod.transforms.staging import stage_call
+from objmod.transforms.tracebacks import explained
 from objmod.transforms.vmap import filter_vmap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -103,6 +104,7 @@ def _built(lazy: Any, shapes: Any) -> Any:
     return layer.eval() if isinstance(layer, Module) and not lazy.training else layer
 
 
+@explained
 def materialize(fn: F, /, *example_inputs: Any, **options: Any) -> F:
     """Run `fn` abstractly, build every `nn.Lazy` that it reaches, and return `fn`.
 

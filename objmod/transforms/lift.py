@@ -8,6 +8,7 @@ An *update* puts a new array in an existing slot. Any other change to a field is
 and travels in a *patch*: a blank module of the same class that holds just those fields.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -151,7 +152,8 @@ def stand_in(scope: Scope, flat: Flat, replaced: Mapping[int, Any], role: str) -
             where = f"{label(slot.module, slot.field)} (at {layout.paths[index]})"
             hidden.setdefault(layout.homes[index][0], {})[slot.field] = Hidden(where, role)
     home = here()
-    copies = {node: blank(type(flat.modules[node]), home) for node in sorted(layout.above(hidden))}
+    above = {node: flat.modules[node] for node in sorted(layout.above(hidden))}
+    copies = {n: blank(type(m), home._replace(original=weakref.ref(m))) for n, m in above.items()}
     modules = [copies.get(node, module) for node, module in enumerate(flat.modules)]
     targets = [vars(copies[node]) if node in copies else {} for node in range(len(modules))]
     arrays = [replaced.get(index, array) for index, array in enumerate(flat.arrays)]

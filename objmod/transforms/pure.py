@@ -12,6 +12,7 @@ from objmod.core.scope import Scope
 from objmod.core.static import Refused, stored_key
 from objmod.core.tree import Leaves
 from objmod.transforms.lift import finish, refuse_writes
+from objmod.transforms.tracebacks import explained
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ class Snapshot(eqx.Module, Generic[T]):
         """A new, mutable module with the snapshot's arrays."""
         return unflatten(self.graph, [self.arrays[path] for path in layout_of(self.graph).paths])
 
+    @explained
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn: Any = self.unwrap()
         streams = {id(module) for module in flatten(fn).modules if isinstance(module, Rng)}

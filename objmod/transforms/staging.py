@@ -78,15 +78,17 @@ def stage(
     """Trace `body(scope, arguments)` on arguments of the given JAX types."""
     scope = scope or StagingScope()
     outcomes: list[Outcome] = []
+    checks_keys = jax.debug_key_reuse.value
 
     def staged_function(anchor: Any) -> list[Any]:
-        with scope:
+        with jax.debug_key_reuse(checks_keys), scope:
             scope.anchor = anchor
             finished = body(scope, scope.placeholders(types))
         outcomes.append(finished.outcome)
         return finished.arrays
 
-    closed, shapes = jax.make_jaxpr(staged_function, return_shape=True)(np.False_)
+    with jax.debug_key_reuse(False):  # placeholders would pass for used keys; the replay is checked
+        closed, shapes = jax.make_jaxpr(staged_function, return_shape=True)(np.False_)
     traced = closed.jaxpr
     inputs = [v for eqn in traced.eqns if eqn.primitive is _placeholder for v in eqn.outvars]
     jaxpr = traced.replace(

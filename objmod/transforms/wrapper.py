@@ -1,6 +1,7 @@
 """The callable that a transform returns, and how errors leave it."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, Self
@@ -39,6 +40,9 @@ class Transformed:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name  # it has taken its function's name, so the function cannot be pickled
         return type(self), (self._run, self._fn, self._options)
 
     def __repr__(self) -> str:

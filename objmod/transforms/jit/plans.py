@@ -6,24 +6,35 @@ and picks out the arrays. JAX's own dispatch checks the arrays' types. Any doubt
 and the call takes the slow path, which checks everything and makes a new plan.
 
 A container that holds arrays is replaced when it is written, so it cannot be swept by view. Such
-a field is *loose*, and is flattened on each call.
+a field is *loose*, and is taken apart on each call.
 """
 
 import functools
 import gc
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import call as call_object
 from operator import iadd, is_, itemgetter, setitem
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 from objmod.core.graph import count_arrays, unflatten
-from objmod.core.node import Node
+from objmod.core.node import Fields, Node
 from objmod.core.static import Refused, argument_key, stored_key
-from objmod.core.tree import ARRAY, Leaves, array_types, build, is_immutable, open_container
+from objmod.core.tree import (
+    ARRAY,
+    Leaves,
+    array_types,
+    build,
+    is_array,
+    is_immutable,
+    open_container,
+)
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
+
+Picker: TypeAlias = Callable[[Any], Sequence[Any]]
 
 MISS = object()
 _END = (object(),)  # closes each swept container, so that no item can pass for a neighbour's
@@ -60,10 +71,10 @@ def signature(key: list[Any], arguments: Sequence[Any]) -> tuple[Hashable, list[
     return tuple(key), arrays
 
 
-def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+def _picker(positions: Sequence[int]) -> Picker:
     if len(positions) > 1:
         return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 def _views(value: Any) -> list[Any] | None:
@@ -86,89 +97,144 @@ def _views(value: Any) -> list[Any] | None:
     return views
 
 
+class _Nest:
+    """A loose field."""
+
+    def __init__(self, fields: Fields, name: str):
+        self.fields, self.name = fields, name
+        self.written: dict[int, int] = {}  # the output for each written array, by its position
+        found = Leaves()
+        self._spec, self._modules = found.add(fields[name], stored_key), found.modules
+
+    def arrays(self) -> Iterable[Any] | None:
+        """The field's arrays, or `None` if anything else in it has changed."""
+        found = Leaves()
+        same_spec = found.add(self.fields[self.name], stored_key) == self._spec
+        return found.arrays if same_spec and all(map(is_, found.modules, self._modules)) else None
+
+    def write(self, outputs: Sequence[Any]) -> None:
+        found, written = Leaves(), self.written
+        found.add(self.fields[self.name], stored_key)
+        arrays = (outputs[written[i]] if i in written else x for i, x in enumerate(found.arrays))
+        self.fields[self.name] = build(self._spec, arrays, iter(found.modules), iter(found.statics))
+
+
+class _Table(_Nest):
+    """A loose field that is a dict of arrays by name, as an optimizer's large state is."""
+
+    @functools.cached_property
+    def _keys(self) -> list[str]:
+        return [*self._spec[0][1]]
+
+    @functools.cached_property
+    def _writes(self) -> tuple[list[str], Picker]:
+        return [self._keys[position] for position in self.written], _picker(
+            [*self.written.values()]
+        )
+
+    def arrays(self) -> Iterable[Any] | None:
+        table = self.fields[self.name]
+        return table.values() if type(table) is dict and [*table] == self._keys else None
+
+    def write(self, outputs: Sequence[Any]) -> None:
+        keys, pick = self._writes
+        table = self.fields[self.name] = self.fields[self.name].copy()
+        table.update(zip(keys, pick(outputs)))  # noqa: B905
+
+
+def _loose(fields: Fields, name: str) -> _Nest:
+    value = fields[name]
+    is_table = type(value) is dict and all(type(k) is str and is_array(value[k]) for k in value)
+    return (_Table if is_table else _Nest)(fields, name)
+
+
 class Plan:
     def __init__(self, key: Hashable, entry: Entry, call: Call, donate: bool, named: list[Any]):
-        modules = call.modules
-        nodes = call.arguments.graph.key[1] + call.captured.graph.key[1]
-        self._views: list[Any] = [vars(module).values() for module in modules]
-        self._loose: list[tuple[int, Any, list[Node]]] = []
-        statics: list[int] = []
-        # For each array in a module, the position of its field, and whether the field is loose.
-        sources: list[tuple[int, bool]] = []
-        position = 0
-        for module, (_, names, specs) in zip(modules, nodes, strict=True):
-            for name, spec in zip(names, specs, strict=True):
-                value, count = vars(module)[name], count_arrays(spec)
-                views = None if count else [] if name in module._objmod_opaque else _views(value)
-                if views is not None:
-                    statics.append(position)
-                    self._views += views
-                elif spec is not ARRAY:
-                    leaves = Leaves()
-                    self._loose.append((position, leaves.add(value, stored_key), leaves.modules))
-                sources += [(position, spec is not ARRAY)] * count
-                position += 1
-        swept = functools.reduce(iadd, self._views, [])
-        self._size = len(swept)
-        self._pick_statics = _picker([*statics, *range(position, self._size)])
-        self._statics = self._pick_statics(swept)
+        self._views: list[Any] = [vars(module).values() for module in call.modules]
+        self._loose: list[_Nest] = []
+        self._settings: list[tuple[Fields, str, Any]] = []
+        self._suspect: tuple[Fields, str, Any] = {}, "", None
+        sources = self._plan_sweep(call)
 
         # After the sweep come the bare arguments, and then the arrays of the loose fields.
         bare = len(call.arrays) - len(sources)
-        later = iter(range(self._size + bare, self._size + len(call.arrays)))
+        later = itertools.count(self._size + bare)
         positions = [*range(self._size, self._size + bare)]
-        positions += [next(later) if is_loose else at for at, is_loose in sources]
+        positions += [source if isinstance(source, int) else next(later) for source in sources]
         self._pick_inputs = _picker([positions[number] for number in entry.inputs])
         self._pick_arrays = _picker(positions) if donate and entry.overwritten else None
         self._jitted = entry.jitted(donate)
-        self._plan_writes(entry, modules, [sources[number - bare] for number in entry.updated])
-
-        def forget(_: Any) -> None:
-            plans.pop(key, None)
+        self._plan_writes(entry, call.modules, [sources[number - bare] for number in entry.updated])
 
         # The key holds ids, which mean nothing once their objects have died.
         self._named = [value for value in named if not isinstance(value, Node)]
-        mortal = [*modules, *[value for value in named if isinstance(value, Node)]]
+        mortal = [*call.modules, *[value for value in named if isinstance(value, Node)]]
+        forget = functools.partial(plans.pop, key)
         self._watched = [weakref.ref(module, forget) for module in mortal]
 
-    def _plan_writes(self, entry: Entry, modules: list[Node], sources: Sequence[Any]) -> None:
+    def _plan_sweep(self, call: Call) -> list[int | _Nest]:
+        """Gives, for each array in a module, its position in the sweep or its loose field."""
+        nodes = call.arguments.graph.key[1] + call.captured.graph.key[1]
+        declared = [
+            (module, name, spec)
+            for module, (_, names, specs) in zip(call.modules, nodes, strict=True)
+            for name, spec in zip(names, specs, strict=True)
+        ]
+        statics: list[int] = []
+        sources: list[int | _Nest] = []
+        for position, (module, name, spec) in enumerate(declared):
+            fields, count = vars(module), count_arrays(spec)
+            views = None if count else [] if name in module._objmod_opaque else _views(fields[name])
+            if spec is ARRAY:
+                sources.append(position)
+            elif views is None:
+                self._loose.append(_loose(fields, name))
+                sources += self._loose[-1:] * count
+            else:
+                statics.append(position)
+                self._views += views
+                self._settings.append((fields, name, fields[name]))
+        swept = functools.reduce(iadd, self._views, [])
+        self._size = len(swept)
+        self._pick_statics = _picker([*statics, *range(len(declared), self._size)])
+        self._statics = self._pick_statics(swept)
+        return sources
+
+    def _plan_writes(self, entry: Entry, modules: list[Node], sources: list[int | _Nest]) -> None:
         outcome = entry.outcome
         self._graph = outcome.graph
         self._kept = [weakref.ref(modules[number]) for number in outcome.kept]
         self._returns_array = outcome.graph.key[0][1][0] is ARRAY
-        first = sum(map(count_arrays, [outcome.graph.key[0]]))
-        first += sum(count_arrays(spec) for _, _, specs in outcome.graph.key[1] for spec in specs)
-        direct, loose = [], {}
-        for output, (slot, (at, is_loose)) in enumerate(
-            zip(outcome.updated, sources, strict=True), first
-        ):
-            fields = vars(modules[slot.module])
-            if is_loose:
-                loose.setdefault(at, (fields, slot.field, {}))[2][slot.position] = output
+        self._written_fields: list[Fields] = []
+        self._written_names: list[str] = []
+        direct = []
+        pairs = zip(outcome.updated, sources, strict=True)
+        for output, (slot, source) in enumerate(pairs, -len(sources)):  # the last outputs
+            if isinstance(source, _Nest):
+                source.written[slot.position] = output
             else:
-                direct.append((fields, slot.field, output))
-        self._written_fields = [fields for fields, _, _ in direct]
-        self._written_names = [name for _, name, _ in direct]
-        self._pick_written = _picker([output for _, _, output in direct])
-        self._loose_writes = [
-            (number, spec, *loose[at][:2], [*loose[at][2]], _picker([*loose[at][2].values()]))
-            for number, (at, spec, _) in enumerate(self._loose)
-            if at in loose
-        ]
+                self._written_fields.append(vars(modules[slot.module]))
+                self._written_names.append(slot.field)
+                direct.append(output)
+        self._pick_written = _picker(direct)
+        self._written_loose = [field for field in self._loose if field.written]
 
     def run(self, bare: list[Any]) -> Any:
+        # Look first where it differed last time, so that a switch of mode wastes no sweep.
+        fields, name, value = self._suspect
+        if fields.get(name) is not value:
+            return MISS
         swept = functools.reduce(iadd, self._views, [])
         if len(swept) != self._size or not all(map(is_, self._pick_statics(swept), self._statics)):
+            changed = (each for each in self._settings if each[0].get(each[1]) is not each[2])
+            self._suspect = next(changed, self._suspect)
             return MISS
         swept += bare
-        opened = []
         try:
-            for position, spec, modules in self._loose:
-                leaves = Leaves()
-                if leaves.add(swept[position], stored_key) != spec or leaves.modules != modules:
+            for field in self._loose:
+                if (arrays := field.arrays()) is None:
                     return MISS
-                swept += leaves.arrays
-                opened.append(leaves)
+                swept += arrays
             if self._pick_arrays:  # an array that is held twice must not be donated
                 arrays = self._pick_arrays(swept)
                 if len(set(map(id, arrays))) < len(arrays):
@@ -177,15 +243,10 @@ class Plan:
         except (Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError):
             return MISS
         if self._written_names:
-            any(
-                map(setitem, self._written_fields, self._written_names, self._pick_written(outputs))
-            )
-        for number, spec, fields, name, positions, pick in self._loose_writes:
-            leaves, arrays = opened[number], pick(outputs)
-            if len(positions) < len(leaves.arrays):
-                any(map(leaves.arrays.__setitem__, positions, arrays))
-                arrays = leaves.arrays
-            fields[name] = build(spec, iter(arrays), iter(leaves.modules), iter(leaves.statics))
+            written = self._pick_written(outputs)
+            any(map(setitem, self._written_fields, self._written_names, written))
+        for field in self._written_loose:
+            field.write(outputs)
         if self._returns_array:
             return outputs[0]
         return unflatten(self._graph, outputs, [*map(call_object, self._kept)])[0]
