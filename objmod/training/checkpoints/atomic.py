@@ -5,8 +5,12 @@ import errno
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
+
+_SCRATCH = ".objmod-partial-"
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 @contextlib.contextmanager
@@ -17,9 +21,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(errno.EINVAL, "it is not a regular file")
     new_folders = [folder for folder in target.parents if not folder.exists()]
     target.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(target.parent)
     # A folder, so that whatever a killed writer leaves behind is under one telling name.
-    prefix = f".{target.name[:50]}."
-    with tempfile.TemporaryDirectory(".partial", prefix, target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=target.parent) as scratch:
         draft, default = Path(scratch, "draft"), Path(scratch, "default")
         yield draft
         # safetensors makes files private. Keep the old file's mode, or use the umask's.
@@ -29,6 +33,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         os.replace(draft, target)
     for changed in [target, *new_folders]:
         _flush(changed.parent)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Or a job that is often killed would fill its disk. By age, as locks fail across machines."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        with contextlib.suppress(OSError):  # it may be another user's, or have just been finished
+            last_write = max(path.stat().st_mtime for path in [scratch, *scratch.iterdir()])
+            if time.time() - last_write > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(scratch)
 
 
 def _flush(path: Path) -> None:

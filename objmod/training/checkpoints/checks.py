@@ -1,7 +1,6 @@
 """What saving and loading both ask of their arguments."""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from objmod.core.errors import BadTypeError, CheckpointError
@@ -39,7 +38,3 @@ def checked_survey(verb: str, path: Any, obj: Any) -> tuple[Flat, Layout]:
             "Call om.materialize(model, *example_inputs) first."
         )
     return flat, layout
-
-
-def listing(heading: str, problems: Sequence[str], advice: str) -> str:
-    return "\n  ".join([heading, *problems]) + f"\n{advice}"

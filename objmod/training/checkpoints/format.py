@@ -57,6 +57,7 @@ def why_unstorable(path: str, array: Any) -> str | None:
 def write(path: os.PathLike[str], arrays: Mapping[str, Any]) -> None:
     impls = {name: jax.random.key_impl(array) for name, array in arrays.items() if is_key(array)}
     plain = {name: jax.random.key_data(x) if name in impls else x for name, x in arrays.items()}
+    plain = jax.device_get(plain)
     # safetensors reads raw memory, so each buffer must be in C order and outlive the call.
     buffers = {name: _packed(np.asarray(x, order="C")) for name, x in plain.items()}
     specs = {

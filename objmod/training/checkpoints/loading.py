@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
@@ -13,9 +14,9 @@ from objmod.core.errors import BadTypeError, CheckpointError
 from objmod.core.graph import Flat, describe
 from objmod.core.paths import Layout
 from objmod.core.tree import is_array
-from objmod.training.checkpoints.checks import checked_survey, listing
+from objmod.training.checkpoints.checks import checked_survey
 from objmod.training.checkpoints.format import Entry, entries_of
-from objmod.training.placement import is_key, put, refuse_unwritable, write_arrays
+from objmod.training.placement import is_key, listing, put, refuse_unwritable, write_arrays
 
 T = TypeVar("T")
 Convert: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -36,7 +37,7 @@ def load(
         path: A file written by `om.save` or by any other tool.
         obj: A module or a pytree of modules. It may come from `om.filter_eval_shape`.
         strict: Raise unless the file and `obj` have the same paths, shapes and dtypes. If false,
-            load what fits and warn of the rest.
+            load what fits and warn of the rest, which must not be abstract.
         convert: Takes the file's entries, as a dict of NumPy arrays, and returns those to load,
             by path. It may rename, transpose, split, stack, cast, add and drop them.
 
@@ -51,12 +52,9 @@ def load(
         if convert is not None:
             entries = _converted(convert, entries)
         names, problems = _match(entries, flat, layout)
-        if problems and strict:
-            advice = "Nothing was changed. Rename with `convert`, or skip these with strict=False."
-            raise CheckpointError(listing(f"{file.name} does not fit:", problems, advice))
         if problems:
-            advice = f"The other {len(names)} arrays are loaded."
-            warnings.warn(listing(f"Skipped in {file.name}:", problems, advice), stacklevel=2)
+            skipped = [array for index, array in enumerate(flat.arrays) if index not in names]
+            _report(file.name, problems, skipped, strict)
         # One at a time, so that the host holds no more than one array that the devices also do.
         arrays = {
             index: _placed(_value(entries.pop(name)), flat.arrays[index], layout.paths[index])
@@ -77,7 +75,25 @@ def _open(path: str | os.PathLike[str]) -> Any:
         ) from None
 
 
+def _report(file: str, problems: list[str], skipped: list[Any], strict: bool) -> None:
+    if strict:
+        advice = "Nothing was changed. Rename with `convert`, or skip these with strict=False."
+    elif any(isinstance(array, jax.ShapeDtypeStruct) for array in skipped):
+        advice = (
+            "Nothing was changed. A skipped array would stay abstract: load into a built model."
+        )
+    else:
+        warnings.warn(listing(f"Skipped in {file}:", problems, "The rest is loaded."), stacklevel=3)
+        return
+    raise CheckpointError(listing(f"{file} does not fit:", problems, advice))
+
+
 def _converted(convert: Convert, entries: dict[str, Entry]) -> dict[str, Any]:
+    if not callable(convert):
+        raise BadTypeError(
+            f"om.load's `convert` must be a function, not {describe(convert)}.\n"
+            "To rename, write `lambda entries: {names[old]: x for old, x in entries.items()}`."
+        )
     converted = convert({name: entry.read() for name, entry in entries.items()})
     if not isinstance(converted, Mapping):
         raise BadTypeError(
@@ -98,7 +114,7 @@ def _value(entry: Any) -> Any:
     """An entry's array, in memory that nothing else will write to."""
     if isinstance(entry, Entry):
         return entry.read()
-    return entry if is_key(entry) else np.array(entry, order="C")
+    return jnp.copy(entry) if isinstance(entry, jax.Array) else np.array(entry, order="C")
 
 
 def _match(entries: dict[str, Any], flat: Flat, layout: Layout) -> tuple[dict[int, str], list[str]]:
@@ -134,7 +150,7 @@ def _bits(entry: Any) -> bytes:
 
 def _placed(value: Any, target: Any, path: str) -> Any:
     if isinstance(target, np.ndarray | np.generic):
-        return value if isinstance(target, np.ndarray) else value[()]
+        return np.asarray(value) if isinstance(target, np.ndarray) else np.asarray(value)[()]
     if not is_key(value) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
         raise CheckpointError(
             f"{path} is {value.dtype}, which JAX would cut to 32 bits.\n"

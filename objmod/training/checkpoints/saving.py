@@ -12,7 +12,8 @@ from objmod.core.filters import abridge
 from objmod.core.tree import join
 from objmod.training.checkpoints import format
 from objmod.training.checkpoints.atomic import replacing
-from objmod.training.checkpoints.checks import checked_survey, listing
+from objmod.training.checkpoints.checks import checked_survey
+from objmod.training.placement import listing
 
 
 def save(path: str | os.PathLike[str], obj: Any) -> None:
@@ -33,8 +34,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     if spanning := [name for name, x in arrays.items() if _spans_processes(x)]:
         raise CheckpointError(
             f"om.save writes from one process, and these arrays span several: {abridge(spanning)}."
-            "\nGive om.state(obj) to Orbax instead (pip install 'objmod[orbax]'), and restore "
-            "with om.update;\nthe Sharding page of the manual shows how."
+            "\nGive om.state(obj) to Orbax instead (objmod's `orbax` extra), and restore with "
+            "om.update;\nthe Sharding page of the manual shows how."
         )
     reasons = {name: _why_empty(x) or format.why_unstorable(name, x) for name, x in arrays.items()}
     if problems := [f"{name}: {reason}" for name, reason in reasons.items() if reason]:
@@ -45,7 +46,7 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"om.save could not write {os.fspath(path)}: {error}.\n"
-            "Any earlier file there is whole. Free some space or choose another path, and retry."
+            "No file is left half written. Free some space or choose another path, and retry."
         ) from error
     if numbers := _loose_numbers(obj, ""):
         warnings.warn(

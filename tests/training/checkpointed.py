@@ -1,0 +1,63 @@
+"""Models that the tests of checkpoints share with the processes that they start."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import objmod as om
+from objmod import nn
+from tests.models import key, plain
+
+ROOT = Path(__file__).parents[2]
+
+
+class Classifier(om.Module):
+    body: nn.Linear
+    dropout: nn.Dropout
+    head: nn.Linear
+    calls: jax.Array = om.buffer(default=0)
+
+    def __init__(self, classes=3, seed=0):
+        self.body = nn.Linear(8, 8, key=key(seed))
+        self.dropout = nn.Dropout(0.5, key=key(seed))
+        self.head = nn.Linear(8, classes, key=key(seed))
+
+    def __call__(self, x):
+        self.calls += 1
+        return self.head(self.dropout(self.body(x)))
+
+
+def new_run(seed=0):
+    model = Classifier(seed=seed)
+    adam = optax.adam(optax.linear_schedule(0.1, 0.01, 6))
+    return {"model": model, "optimizer": om.Optimizer(model, adam)}
+
+
+@om.filter_jit(donate=True)
+def train_step(model, optimizer):
+    grads = om.filter_grad(lambda model: jnp.mean(model(jnp.ones((4, 8))) ** 2))(model)
+    optimizer.update(model, grads)
+
+
+def train(run, steps):
+    for _ in range(steps):
+        train_step(run["model"], run["optimizer"])
+    return run
+
+
+def contents(obj):
+    """Everything about the arrays of `obj`, down to their bits."""
+    return {
+        path: (str(x.dtype), x.shape, np.ascontiguousarray(plain(x)).tobytes())
+        for path, x in om.state(obj).items()
+    }
+
+
+def start_python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
