@@ -4,7 +4,7 @@ A *loose* array is one outside every module, as in `{"model": model, "epoch": ep
 written through the nearest list or dict above it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,8 +22,14 @@ def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def listing(heading: str, problems: Sequence[str], advice: str) -> str:
+    return "\n  ".join([heading, *problems]) + f"\n{advice}"
+
+
 def put(array: Any, sharding: Sharding | None) -> Any:
-    """`jax.device_put`, also where the sharding spans processes."""
+    """`jax.device_put`, also for abstract arrays and where the sharding spans processes."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     if is_key(array):  # JAX cannot put typed keys across processes

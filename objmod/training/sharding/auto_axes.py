@@ -1,0 +1,51 @@
+"""Rewriting a jaxpr traced on Explicit mesh axes so that the compiler may partition it.
+
+On Explicit axes every intermediate has a fixed sharding, and an initializer's is "replicated":
+each device would draw a whole weight and then keep a slice. Tracing on Auto axes to begin with
+is no way out, because JAX then refuses any key that was made under the Explicit mesh.
+"""
+
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from objmod.transforms.staging import replay
+
+
+def auto_mesh(mesh: Any) -> Any:
+    """`mesh` with Auto axes in place of its Explicit ones."""
+    types = [AxisType.Auto if kind is AxisType.Explicit else kind for kind in mesh.axis_types]
+    return mesh.update(axis_types=tuple(types)) if mesh.explicit_axes else mesh
+
+
+def replay_on_auto_axes(jaxpr: Any, *inputs: Any) -> list[Any]:
+    """Call it under an Auto mesh, with inputs on that mesh."""
+    # An equation's context holds the mesh that it was traced under.
+    context = jax.make_jaxpr(jax.lax.neg)(0).eqns[0].ctx
+    eqns = [
+        eqn.replace(params={name: _relaxed(x) for name, x in eqn.params.items()}, ctx=context)
+        for eqn in jaxpr.eqns
+    ]
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    return replay(jaxpr.replace(constvars=[], invars=variables, eqns=eqns), *inputs)
+
+
+def _relaxed(param: Any) -> Any:
+    if type(param) is tuple:
+        return tuple(map(_relaxed, param))
+    if isinstance(param, Mesh | AbstractMesh):
+        return auto_mesh(param)
+    if isinstance(param, NamedSharding) and param.mesh.explicit_axes:
+        return NamedSharding(auto_mesh(param.mesh), PartitionSpec())
+    if isinstance(param, ClosedJaxpr):
+        return _retraced(param.jaxpr, param.consts)
+    if isinstance(param, Jaxpr):
+        return _retraced(param, []).jaxpr
+    return param
+
+
+def _retraced(jaxpr: Any, constants: Any) -> Any:
+    types = [x.aval.update(sharding=_relaxed(x.aval.sharding)) for x in jaxpr.invars]
+    return jax.make_jaxpr(lambda *inputs: replay_on_auto_axes(jaxpr, *constants, *inputs))(*types)
