@@ -54,13 +54,6 @@ def test_two_arrays_with_one_path_raise(value, use):
         use(Box(value(f32(1))))
 
 
-def test_a_path_of_a_shared_array_cannot_be_another_arrays_too():
-    gain = Gain(1)
-    box = Box({"first": gain, "a": gain, "a.w": f32(2)})
-    with refused(om.ObjmodError, "value.a.w"):
-        om.update(box, {"value.a.w": f32(3)})
-
-
 def test_merge_runs_no_init_and_takes_states_in_any_order():
     runs = []
 

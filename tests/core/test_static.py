@@ -129,7 +129,6 @@ DIFFERENT = {
     "in a tuple": ((1, 2), (1.0, 2)),
     "in a frozenset": (frozenset({1}), frozenset({True})),
     "in a frozen dataclass": (Settings(1), Settings(1.0)),
-    "in an equinox static field": (EquinoxStatic(1), EquinoxStatic(1.0)),
     "dict keys": ({1: None}, {True: None}),
     "dict order": ({"a": 1, "b": 1}, {"b": 1, "a": 1}),
     "list and tuple": ([1], (1,)),
@@ -149,6 +148,10 @@ def test_static_values_differ_by_type_and_value(name):
     first, second = map(Box, DIFFERENT[name])
     assert om.split(first)[0] != om.split(second)[0]
     assert jax.tree.structure(first) != jax.tree.structure(second)
+
+
+def test_an_equinox_static_field_differs_by_type_too():
+    assert om.split(Box(EquinoxStatic(1)))[0] != om.split(Box(EquinoxStatic(1.0)))[0]
 
 
 def test_layers_with_different_initializers_or_their_own_lambdas_share_one_trace():

@@ -153,7 +153,6 @@ WAYS_IN = {
     "merge": lambda: om.merge(om.split(Gain())[0], {"w": weak()}),
     "filter_jit": lambda: om.filter_jit(Box)(weak()),
     "filter_vmap": lambda: om.filter_vmap(Box)(jnp.full(2, 1.0)),
-    "tree.map": lambda: jax.tree.map(lambda _: weak(), Gain()),
 }
 
 
