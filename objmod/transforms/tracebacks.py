@@ -25,9 +25,7 @@ _GLUE = (*_MACHINERY, "jax.", "contextlib")
 
 def source_of(module: Node) -> Node:
     """The user's own module, if `module` stands in for one."""
-    while (reference := getattr(module._objmod_home, "original", None)) and (
-        found := reference()
-    ) is not None:
+    while (original := module._objmod_home.original) and (found := original()) is not None:
         module = found
     return module
 
