@@ -1,0 +1,62 @@
+site_name: objmod
+site_description: Mutable, object-oriented modules for JAX
+use_directory_urls: false  # so that site/index.html opens from disk
+
+theme:
+  name: material
+  font: false  # the site loads nothing from the network
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+nav:
+  - Start:
+      - index.md
+      - tour.md
+      - coming-from.md
+      - examples.md
+  - Guide:
+      - modules.md
+      - transforms.md
+      - randomness.md
+      - layers.md
+      - training.md
+      - inspecting.md
+      - neural-odes.md
+      - checkpoints.md
+      - sharding.md
+  - Look up:
+      - errors.md
+      - objmod: reference.md
+      - objmod.nn: reference-nn.md
+  - Inside:
+      - performance.md
+      - architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_overloads: false
+            show_source: false
