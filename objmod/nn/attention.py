@@ -57,7 +57,7 @@ class MultiheadAttention(om.Module):
     rotary: Callable[..., Any] | None
     cache: KeyValueCache | None
     # The projections know these too, but surgery may put any callable in their place.
-    in_features: tuple[int, int, int]
+    input_sizes: tuple[int, int, int]
     head_dim: int
 
     def __init__(
@@ -89,7 +89,7 @@ class MultiheadAttention(om.Module):
         check_dtype(self, dtype)
         if rotary is not None:
             check_callable(self, "rotary", rotary, "Pass nn.RotaryEmbedding().")
-        rate = checked_number(self, "dropout", dropout, most=1)
+        rate = checked_number(self, "dropout", dropout, most=1.0)
         linear = functools.partial(
             Linear, use_bias=use_bias, dtype=dtype, weight_init=weight_init, bias_init=bias_init
         )
@@ -101,7 +101,7 @@ class MultiheadAttention(om.Module):
         self.dropout = Dropout(rate, key=keys[4]) if rate else None
         self.rotary = rotary
         self.cache = None
-        self.in_features = embed_dim, kdim, vdim
+        self.input_sizes = embed_dim, kdim, vdim
         self.head_dim = head_dim
 
     def init_cache(
@@ -199,7 +199,7 @@ class MultiheadAttention(om.Module):
             raise mismatch(self, "self-attention, since it has a cache", "other keys", fix)
         key = query if key is None else key
         value = key if value is None else value
-        embed_dim, kdim, vdim = self.in_features
+        embed_dim, kdim, vdim = self.input_sizes
         query = checked_input(self, query, "queries", embed_dim, name="a query")
         key = checked_input(self, key, "keys", kdim, name="a key")
         value = checked_input(self, value, "keys", vdim, name="a value")

@@ -46,7 +46,7 @@ def check_divides(layer: Any, name: str, divisor: int, **sizes: int) -> None:
 def checked_number(layer: Any, name: str, value: Any, most: float = np.inf) -> float:
     """`value`, which must lie from 0 to `most`, as a Python float, which promotes no dtype."""
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
-        span = "of at least 0" if most == np.inf else f"from 0 to {most}"
+        span = "of at least 0" if most == np.inf else f"from 0 to {most:g}"
         raise mismatch(layer, f"{name} to be a number {span}", describe(value))
     return float(value)
 

@@ -32,7 +32,7 @@ class Dropout(om.Module):
         ):
             fix = "Count from the end, since there may be any number of batch axes."
             raise mismatch(self, "shared_axes to be negative integers", shared_axes, fix)
-        self.rate = checked_number(self, "rate", rate, most=1)
+        self.rate = checked_number(self, "rate", rate, most=1.0)
         self.rng = om.Rng(key)
         self.shared_axes = tuple(shared_axes)
 

@@ -218,7 +218,7 @@ class BatchNorm(_Norm):
         super().__init__(features, eps, use_weight, use_bias, dtype)
         self.running_mean = widened(jnp.zeros(features, dtype))
         self.running_var = widened(jnp.ones(features, dtype))
-        self.momentum = checked_number(self, "momentum", momentum, most=1)
+        self.momentum = checked_number(self, "momentum", momentum, most=1.0)
         self.axis_name = axis_name
 
     def __call__(

@@ -132,7 +132,7 @@ class AvgPool(_Pool):
 
     def __call__(self, x: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
         x, pairs, extended = self._prepared(x)
-        sums = self._reduce(widened(x), 0, jax.lax.add, extended)
+        sums = self._reduce(widened(x), 0.0, jax.lax.add, extended)
         counts = []
         for i, (before, after) in enumerate(pairs, -self.spatial_dims):
             size = x.shape[i - 1]

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Integer
+from jaxtyping import Array, Bool, Float, Integer, Shaped
 
 import objmod as om
 from objmod.nn.checks import check_callable, check_shape, checked_input, describe, mismatch
-from objmod.nn.parameters import cast, floating
+from objmod.nn.parameters import cast
 
 
 class RNN(om.Module):
@@ -34,7 +34,7 @@ class RNN(om.Module):
 
     def __call__(
         self,
-        xs: Float[Array, "*batch time features"],
+        xs: Shaped[Array, "*batch time features"],
         state: Any = None,
         *,
         lengths: Integer[Array, "*batch"] | None = None,
@@ -47,7 +47,7 @@ class RNN(om.Module):
             lengths: The number of steps of each sequence that are not padding. Padding leaves the
                 state as it is, and its outputs are zeros.
         """
-        xs = floating(checked_input(self, xs, "time", getattr(self.cell, "input_size", "features")))
+        xs = checked_input(self, xs, "time", getattr(self.cell, "input_size", "features"))
         time_axis = xs.ndim - 2
         is_real = None if lengths is None else self._real_steps(lengths, xs.shape[:-1])
         steps = jnp.moveaxis(xs, time_axis, 0)
@@ -96,7 +96,7 @@ class Bidirectional(om.Module):
 
     def __call__(
         self,
-        xs: Float[Array, "*batch time features"],
+        xs: Shaped[Array, "*batch time features"],
         state: Any = None,
         *,
         lengths: Integer[Array, "*batch"] | None = None,

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import objmod as om
-from objmod.nn.checks import check_sizes, checked_number, describe, is_integer, mismatch
+from objmod.nn.checks import (
+    check_sizes,
+    check_unstacked,
+    checked_number,
+    describe,
+    is_integer,
+    mismatch,
+)
 from objmod.nn.convolution import ConvTranspose
 from objmod.nn.parameters import cast, widened
 
@@ -77,10 +84,11 @@ class WeightNorm(Reparametrized):
             raise mismatch(self, f"{name} to be nonzero along axis {axis}", "zeros", fix)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        check_unstacked(self, self.scale, 1)
         weight = self._raw_weight()
         factors = self.scale / jnp.linalg.norm(self._rows(weight), axis=1)
         factors = factors.reshape(-1, *[1] * (-self.axis - 1))
-        return self._run_with(widened(weight) * factors, args, kwargs)
+        return self._run_with(cast(weight * factors, weight.dtype), args, kwargs)
 
 
 class SpectralNorm(Reparametrized):
@@ -121,28 +129,31 @@ class SpectralNorm(Reparametrized):
         self.eps = checked_number(self, "eps", eps)
         matrix = self._rows(self._raw_weight())
         shapes = zip(jax.random.split(key), matrix.shape, strict=True)
-        self.u, self.v = (jax.random.normal(key, (size,), matrix.dtype) for key, size in shapes)
-        self._iterate(matrix, 15)  # so that even the first call has a fair estimate
+        u, v = (jax.random.normal(key, (size,), matrix.dtype) for key, size in shapes)
+        self.u, self.v = self._iterated(matrix, u, v, 15)  # a fair estimate for the first call
 
-    def _iterate(self, matrix: Float[Array, "rows columns"], count: int) -> None:
+    def _iterated(
+        self, matrix: Float[Array, "rows columns"], u: Array, v: Array, count: int
+    ) -> tuple[Float[Array, " rows"], Float[Array, " columns"]]:
         def direction(vector: Array, old: Array) -> Array:
             # A zero weight must not zero the vectors, or they would never recover.
             length = jnp.linalg.norm(vector)
             return jnp.where(length > self.eps, vector / jnp.maximum(length, self.eps), old)
 
-        matrix, u, v = cast(jax.lax.stop_gradient(matrix), self.u.dtype), self.u, self.v
+        matrix, u, v = jax.lax.stop_gradient((cast(matrix, u.dtype), u, v))
         for _ in range(count):
             u = direction(matrix @ v, u)
             v = direction(u @ matrix, v)
-        self.u, self.v = u, v
+        return u, v
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        check_unstacked(self, self.u, 1)
         weight = self._raw_weight()
         matrix = self._rows(weight)
-        if self.training:
-            self._iterate(matrix, self.n_power_iterations)
-        u, v = jax.lax.stop_gradient((self.u, self.v))
+        u, v = self._iterated(matrix, self.u, self.v, self.n_power_iterations * self.training)
         largest = jnp.abs(u @ matrix @ v)
-        return self._run_with(
-            widened(weight) / jnp.where(largest > self.eps, largest, 1), args, kwargs
-        )
+        divisor = jnp.where(largest > self.eps, largest, 1)
+        result = self._run_with(cast(weight / divisor, weight.dtype), args, kwargs)
+        if self.training:
+            self.u, self.v = u, v
+        return result
