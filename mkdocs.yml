@@ -9,7 +9,7 @@ theme:
 
 nav:
   - Start:
-      - index.md
+      - Home: index.md
       - tour.md
       - coming-from.md
       - examples.md
@@ -25,8 +25,8 @@ nav:
       - sharding.md
   - Look up:
       - errors.md
-      - objmod: reference.md
-      - objmod.nn: reference-nn.md
+      - reference.md
+      - reference-nn.md
   - Inside:
       - performance.md
       - architecture.md

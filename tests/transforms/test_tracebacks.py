@@ -81,6 +81,8 @@ CALLS = {
     "cond": lambda m: om.filter_cond(True, m, m, X),
     "odeint": lambda m: om.filter_odeint(lambda y, t: m(y), 1.0, [0.0, 1.0]),
     "eval_shape": lambda m: om.filter_eval_shape(m, X),
+    "pure": lambda m: om.pure(m)(X),
+    "materialize": lambda m: om.materialize(m, X),
     "nested": lambda m: om.filter_jit(om.filter_grad(lambda m: om.filter_checkpoint(m)(X)))(m),
     "through plain jax": lambda m: om.filter_jit(lambda m: jax.jit(lambda m: m(X))(m))(m),
     "a part called directly": lambda m: om.filter_jit(lambda m: m.blocks[1](X))(m),
