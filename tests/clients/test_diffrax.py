@@ -1,3 +1,4 @@
+import gc
 import math
 
 import diffrax
@@ -120,8 +121,11 @@ def test_a_field_that_counts_its_calls_raises():
 @pytest.mark.parametrize("way", ["module as the term", "module in args"])
 def test_a_counting_module_given_to_the_solver_itself_raises(way):
     field = Field(Counter())
-    with refused(om.MutationError, "Counter.calls", "om.pure", keeps=field):
-        WAYS[way](field)
+    # Diffrax first tries the field on a copy, which it drops.
+    with pytest.warns(om.LostUpdateWarning, match=r"Counter\.calls"):
+        with refused(om.MutationError, "Counter.calls", "om.pure", keeps=field):
+            WAYS[way](field)
+        gc.collect()
 
 
 @pytest.mark.parametrize("way", ["snapshot as the term", "module in args"])

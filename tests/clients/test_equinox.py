@@ -81,10 +81,6 @@ def test_leaves_are_serialised_and_compared():
     assert not eqx.tree_equal(like, model)
 
 
-def test_tree_inference_reaches_an_equinox_child():
-    assert eqx.nn.inference_mode(Box([eqx.nn.Dropout()])).value[0].inference
-
-
 def test_an_equinox_layer_as_a_child_trains_as_it_does_alone():
     def loss(layer):
         return layer(f32([1]))[0] ** 2

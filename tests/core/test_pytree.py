@@ -61,6 +61,25 @@ def test_a_subtree_in_a_leafs_place_is_still_matched_with_it(filler):
     assert jax.tree.structure(model).flatten_up_to(filled) == [filler] * 3
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("inner", [om.clone, lambda model: model], ids=["copies", "one module"])
+def test_a_module_in_each_leafs_place_composes_as_in_a_jacobian(is_tied, inner):
+    gain = Gain()
+    model = Pair([gain, f32(1)], gain if is_tied else Gain())
+    structure = jax.tree.structure(model)
+    nested = jax.tree.map(lambda _: inner(model), model)
+    assert jax.tree.structure(nested) == structure.compose(structure)
+
+
+@pytest.mark.parametrize("hessian", [jax.hessian, om.filter_hessian])
+def test_the_hessian_of_a_tied_module_is_tied_at_both_levels(hessian):
+    gain = Gain(3)
+    found = hessian(lambda pair: pair.left(pair.right(1.0)))(Pair(gain, gain))
+    assert found.left is found.right
+    assert found.left.w.left is found.left.w.right
+    assert found.right.w.right.w == 2
+
+
 def test_a_number_in_a_buffers_place_stays_as_it_is():
     assert type(jax.tree.map(lambda _: 0, Counter()).calls) is int
 

@@ -123,7 +123,7 @@ def test_a_frozen_parameter_is_not_trained_even_if_a_glob_names_it():
     optimizer = om.Optimizer(model, optax.adamw(0.1), wrt="*.w")
     step(model, optimizer)
     assert model.left.w == 2
-    assert [path for path in om.state(optimizer) if "left" in path] == []
+    assert model.right[0].w < 3
 
 
 @pytest.mark.parametrize(

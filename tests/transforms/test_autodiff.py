@@ -3,6 +3,7 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import objmod as om
@@ -396,6 +397,46 @@ def test_jvp_takes_a_tangent_made_by_tree_map():
     cell = Pair(Counter(2), Total(5.0))
     ones = jax.tree.map(jnp.ones_like, cell)
     assert om.filter_jvp(lambda p: p.left(p.right.total), (cell,), (ones,)) == (10, 7)
+
+
+def test_one_module_may_be_the_tangent_of_two():
+    one = Gain(1)
+    assert om.filter_jvp(lambda a, b: a.w * b.w, (Gain(2), Gain(3)), (one, one)) == (6, 5)
+
+
+def test_two_tangents_for_one_module_are_refused():
+    gain = Gain(2)
+    with refused(om.ObjmodError, "tangents.1.w", keeps=gain):
+        om.filter_jvp(lambda a, b: a.w * b.w, (gain, gain), (Gain(0), Gain(1)))
+
+
+def test_two_cotangents_for_one_module_are_refused():
+    _, pullback = om.filter_vjp(lambda x: [Gain(x)] * 2, 1.0)
+    assert pullback([Gain(10)] * 2) == (10,)
+    with refused(om.ObjmodError, "cotangent.1.w"):
+        pullback([Gain(1), Gain(10)])
+
+
+def test_numpy_values_can_be_differentiated():
+    gradient = om.filter_grad(lambda a, b: a * b.sum(), (0, 1))(np.float64(2), np.ones(1))
+    assert gradient == (1, 2)
+
+
+def test_a_parent_may_be_switched_and_searched_while_its_child_is_differentiated():
+    parent = nn.Sequential(Gain(2), nn.Dropout(0.5, key=key()))
+
+    def loss(gain):
+        ((_, dropout),) = om.modules(parent.eval(), nn.Dropout)
+        return dropout(gain(f32(3)))
+
+    assert om.filter_grad(loss)(parent.layers[0]).w == 3
+    assert not parent.layers[1].training
+
+
+def test_a_list_that_holds_a_differentiated_module_cannot_be_edited_by_a_second_route():
+    box = Box([Gain()])
+    with refused(om.StructureError, "Box.value", "second route", "that argument", keeps=box):
+        om.filter_grad(lambda m: box.value.append(1) or m.value[0].w)(box)
 
 
 def test_jvp_passes_through_a_while_loop():

@@ -195,6 +195,31 @@ def test_the_recompile_warning_names_a_changing_argument(make, expected):
             call(scale=make(size))
 
 
+@pytest.mark.parametrize("route", ["closure", "module", "bound method"])
+def test_the_recompile_warning_names_a_field_reached_by_another_route(route):
+    class Ticking(Box):
+        def __call__(self):
+            self.value += 1
+
+    ticking = Ticking(0)
+    fn = {"closure": lambda: ticking(), "module": ticking, "bound method": ticking.__call__}[route]
+    with pytest.warns(om.RecompileWarning, match=r"\.value.*from 9 to 10"):
+        for _ in range(12):
+            om.filter_jit(fn)()
+
+
+def test_a_variable_that_the_function_itself_rebinds_does_not_retrace():
+    traces = 0
+
+    @om.filter_jit
+    def call():
+        nonlocal traces
+        traces += 1
+
+    thrice(call)
+    assert traces == 1
+
+
 def test_switching_between_a_few_traces_does_not_warn():
     box, call = Box(), om.filter_jit(lambda box: box.value)
     with warnings.catch_warnings(action="error"):
@@ -403,6 +428,25 @@ def test_storing_an_argument_that_is_already_there_is_still_an_assignment():
     for child in (first, first, second, second, first):
         store(child)
         assert box.value is child
+
+
+def test_the_child_that_is_returned_is_the_one_held_now():
+    box, children = Box(), [Gain(), Gain()]
+    get = om.filter_jit(lambda: box.value)
+    for child in children * 2:
+        box.value = child
+        assert thrice(get) is child
+
+
+def test_a_tie_that_is_made_or_broken_between_calls_is_seen():
+    first, second = Total(), Total()
+    pair = Pair(first, second)
+    call = om.filter_jit(lambda: (pair.left(1.0), pair.right(1.0)))
+    assert [call(), call()] == [(1, 1), (2, 2)]
+    pair.right = first
+    assert [call(), call()] == [(3, 4), (5, 6)]
+    pair.right = second
+    assert call() == (7, 3)
 
 
 def test_a_number_assigned_to_a_buffer_follows_its_dtype():

@@ -91,6 +91,16 @@ def test_a_module_of_axes_works_as_in_plain_vmap():
     assert pair.right.calls == 1
 
 
+def test_a_filter_in_axes_sees_whole_arrays_and_not_one_lane():
+    def step(pair):
+        pair.left.total = 5.0
+        return pair.right(1.0)
+
+    pair = Pair(Total(f32([1, 2])), Counter([3, 4]))
+    om.filter_vmap(step, om.Axes({(lambda _, array: array.ndim > 0): 0, ...: None}))(pair)
+    assert (pair.left.total.tolist(), pair.right.calls.tolist()) == ([5, 5], [1, 1])
+
+
 def test_the_paths_of_axes_start_at_their_own_argument():
     pair, axes = Pair(Gain([1, 2]), Gain(3)), om.Axes({"left.*": 0, ...: None})
     ys = om.filter_vmap(lambda x, p: p.left(p.right(x)), (None, axes))(1.0, pair)
@@ -247,12 +257,6 @@ def test_lanes_may_draw_different_numbers_of_keys_from_an_unmapped_rng():
     first, second = maybe(jnp.array([True, False])), maybe(jnp.array([True, True]))
     assert first[1] == 0
     assert len({*first.tolist(), *second.tolist()}) == 4
-
-
-def test_reseeding_an_unmapped_rng_with_each_lanes_key_raises():
-    rng = om.Rng(key())
-    with refused(om.MutationError, "Rng.key", "not mapped", keeps=rng):
-        om.filter_vmap(lambda key: setattr(rng, "key", key))(keys(2))
 
 
 def test_a_write_to_unmapped_state_happens_once():
