@@ -256,14 +256,14 @@ def test_init_sharded_takes_any_transform_in_build(mesh):
             lambda _, __: (None, jax.random.uniform(rng(), (8,))), None, length=8
         )
         rows = om.filter_cond(rows[0, 0] > 2, jnp.negative, jax.nn.relu, rows)
-        return Box(om.filter_while_loop(lambda x: x.sum() < 100, lambda x: 2 * x, rows))
+        rows = om.filter_while_loop(lambda x: x.sum() < 100, lambda x: 2 * x, rows)
+        return Box(om.filter_shard_map(jnp.sin, in_specs=P(), out_specs=P())(rows))
 
     with jax.set_mesh(mesh):
         captured = key()
         model = om.init_sharded(build, mesh, {...: P("x")})
+        assert_same(model, om.filter_jit(build)())
     assert_placed(model.value, mesh, P("x"))
-    captured = key()
-    assert_same(model, build())
 
 
 def test_init_sharded_advances_a_captured_stream(mesh):

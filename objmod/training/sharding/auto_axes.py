@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from objmod.transforms.staging import replay
 
@@ -24,19 +24,20 @@ def replay_on_auto_axes(jaxpr: Any, *inputs: Any) -> list[Any]:
     """Call it under an Auto mesh, with inputs on that mesh."""
     # An equation's context holds the mesh that it was traced under.
     context = jax.make_jaxpr(jax.lax.neg)(0).eqns[0].ctx
-    eqns = [
-        eqn.replace(params={name: _relaxed(x) for name, x in eqn.params.items()}, ctx=context)
-        for eqn in jaxpr.eqns
-    ]
+    eqns = [eqn.replace(params=_relaxed_params(eqn), ctx=context) for eqn in jaxpr.eqns]
     variables = [*jaxpr.constvars, *jaxpr.invars]
     return replay(jaxpr.replace(constvars=[], invars=variables, eqns=eqns), *inputs)
+
+
+def _relaxed_params(eqn: Any) -> dict[str, Any]:
+    if eqn.primitive.name == "shard_map":  # its body is on Manual axes either way
+        return eqn.params | {"mesh": auto_mesh(eqn.params["mesh"])}
+    return {name: _relaxed(param) for name, param in eqn.params.items()}
 
 
 def _relaxed(param: Any) -> Any:
     if type(param) is tuple:
         return tuple(map(_relaxed, param))
-    if isinstance(param, Mesh | AbstractMesh):
-        return auto_mesh(param)
     if isinstance(param, NamedSharding) and param.mesh.explicit_axes:
         return NamedSharding(auto_mesh(param.mesh), PartitionSpec())
     if isinstance(param, ClosedJaxpr):
