@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 .DEFAULT_GOAL := run
-.PHONY: run test lint docs benchmark
+.PHONY: run test test-pytorch lint docs benchmark
 
 run: $(VENV)/has-examples
 	$(BIN)/python examples/neural_ode_ensemble.py
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-pytorch: $(VENV)/has-test $(VENV)/has-torch
+	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/pytorch $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
