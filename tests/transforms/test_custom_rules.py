@@ -129,6 +129,7 @@ def test_a_result_may_be_a_new_module_with_integers_and_static_values():
         assert om.filter_grad(lambda x, custom=custom: custom(x).left(3.0))(1.0) == 6
 
 
+@pytest.mark.leaks_by_itself  # as does any error in a jvp rule under plain grad of jit
 @each_rule
 @pytest.mark.parametrize("place", ["function", "rule"])
 def test_reaching_a_module_by_closure_raises(doubling, place):

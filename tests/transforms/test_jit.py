@@ -112,6 +112,13 @@ def test_a_new_static_value_child_or_mode_is_seen(as_argument):
     assert thrice(call) == 120
 
 
+def test_weights_read_through_the_dataclass_helpers_are_not_baked_in():
+    gain, read = Gain(2), om.filter_jit(lambda gain: dataclasses.asdict(gain)["w"])
+    assert thrice(read, gain) == 2
+    gain.w = f32(5)
+    assert read(gain) == 5
+
+
 def test_rebinding_a_closure_variable_or_a_global_is_seen(monkeypatch):
     first = module = Gain(2)
     scale, offset = 1, f32(0)

@@ -198,6 +198,15 @@ def test_the_carry_must_keep_its_type(loop, new, phrase):
         loop(lambda c: {"x": counter(c["x"]), "h": new}, {"x": f32(1), "h": f32(1)}, 2)
 
 
+def test_gradients_may_be_summed_in_the_carry():
+    def add(total, x):
+        return jax.tree.map(jnp.add, total, om.filter_grad(Counter.__call__)(counter, x)), None
+
+    counter = Counter()
+    zeros = om.filter_grad(lambda _: 0.0)(counter)
+    assert (om.filter_scan(add, zeros, f32([1, 2, 3]))[0].w, counter.calls) == (6, 3)
+
+
 def test_scan_over_stacked_layers_with_gains_two_three_and_four():
     layers = om.filter_vmap(Counter)(f32([2, 3, 4]))
 

@@ -12,7 +12,18 @@ import pytest
 from jax.experimental.ode import odeint
 
 import objmod as om
-from tests.models import Box, Counter, Gain, Noisy, Pair, Total, assert_close, f32, refused
+from tests.models import (
+    Box,
+    Counter,
+    Gain,
+    Noisy,
+    Pair,
+    Total,
+    assert_close,
+    f32,
+    refused,
+    unchanged,
+)
 from tests.transforms.once import MAIN, each
 
 MODEL = None
@@ -171,14 +182,25 @@ def test_a_long_lived_vector_field_of_plain_odeint_is_not_stale():
     assert_close(MAIN["vmap"](solve, f32(0)), 3)
 
 
-def test_a_plain_backward_rule_that_reads_a_module_is_not_stale_under_grad():
+def test_a_plain_backward_rule_that_reads_a_module_is_not_stale():
     gain = Gain(2)
     scaled = jax.custom_vjp(identity)
     scaled.defvjp(lambda x: (x, None), lambda _, cotangent: (gain(cotangent),))
     gradients = [om.filter_grad(scaled), om.filter_jit(om.filter_grad(scaled))]
-    assert [gradient(f32(1)) for gradient in gradients] == [2, 2]
+    gradients.append(om.filter_grad(om.filter_jit(lambda x: scaled(x))))
+    assert [gradient(f32(1)) for gradient in gradients] == [2, 2, 2]
     gain.w = f32(5)
-    assert [gradient(f32(1)) for gradient in gradients] == [5, 5]
+    assert [gradient(f32(1)) for gradient in gradients] == [5, 5, 5]
+
+
+@pytest.mark.leaks_by_itself  # as does any error in a jvp rule under plain grad of jit
+def test_a_plain_jvp_rule_that_jax_would_cache_cannot_read_a_module():
+    gain = Gain(2)
+    scaled = jax.custom_jvp(identity)
+    scaled.defjvp(lambda primals, tangents: (primals[0], gain(tangents[0])))
+    assert om.filter_jit(om.filter_grad(scaled))(f32(1)) == 2
+    with refused(om.StructureError, "Gain", "closure", "om.filter_custom", keeps=gain):
+        om.filter_grad(om.filter_jit(lambda x: scaled(x)))(f32(1))
 
 
 @each(PLAIN, "plain")
@@ -370,12 +392,15 @@ def test_a_warm_jitted_function_reports_an_escaped_tracer(plain):
 
 
 @pytest.mark.leaks_by_itself
-@each(MAIN)
-def test_a_tracer_that_escapes_inside_ours_never_reaches_the_module(run):
+@pytest.mark.parametrize("transform", MAIN)
+def test_a_tracer_that_escapes_inside_ours_never_reaches_the_module(transform):
     box = Box([f32(0)])
     edit = jax.jit(lambda x: box.value.__setitem__(0, x) or x)
-    with refused(om.ObjmodError, "value.0", "escaped", keeps=box):
-        run(edit, f32(1))
+    expected = refused(om.ObjmodError, "value.0", "escaped", keeps=box)
+    if transform == "checkpoint":  # JAX meets the tracer before objmod can
+        expected = pytest.raises(jax.errors.UnexpectedTracerError)
+    with unchanged(box), expected:
+        MAIN[transform](edit, f32(1))
 
 
 @pytest.mark.leaks_by_itself

@@ -107,6 +107,23 @@ def test_the_paths_of_axes_start_at_their_own_argument():
     assert ys.tolist() == [3, 6]
 
 
+def test_one_axes_for_all_arguments_applies_to_each():
+    pair, axes = Pair(Gain([1, 2]), Gain([10, 20])), om.Axes({"right.*": None, ...: 0})
+    ys = om.filter_vmap(lambda p: p.left.w + p.right.w.sum(), axes)(pair)
+    assert ys.tolist() == [31, 32]
+
+
+def test_children_keep_their_axes_when_they_change_places():
+    def swap(pair):
+        pair.left, pair.right = pair.right, pair.left
+        pair.left(1.0)
+        pair.right(1.0)
+
+    pair = Pair(Total(f32([1, 2])), Total(5.0))
+    om.filter_vmap(swap, (om.Axes({"left.*": 0, ...: None}),))(pair)
+    assert (pair.left.total.tolist(), pair.right.total.tolist()) == (6, [2, 3])
+
+
 def test_a_value_that_is_the_same_in_each_lane_is_stacked_into_a_mapped_module():
     def reset(pair):
         pair.left.total = 0.0

@@ -280,7 +280,8 @@ def test_an_error_rolls_every_write_back(run):
     assert pair.left.calls == 1
 
 
-@each(MAIN)
+# In plain JAX too, an error caught from `jax.checkpoint` trips the leak checker.
+@each(MAIN | {"checkpoint": pytest.param(MAIN["checkpoint"], marks=pytest.mark.leaks_by_itself)})
 def test_an_error_caught_inside_rolls_back_only_the_inner_transform(run):
     total = Total()
 
@@ -329,6 +330,7 @@ def test_a_function_that_hides_a_module_cannot_be_stored_from_inside(run):
         run(fn, f32(1))
 
 
+@pytest.mark.leaks_by_itself  # the closure is a real leak, which the checker reports first
 @pytest.mark.parametrize("transform", [om.filter_jit, om.filter_vmap])
 def test_a_module_cannot_leave_with_a_function_that_closes_over_a_tracer(transform):
     with refused(om.ObjmodError, "Box.value", "trace"):
