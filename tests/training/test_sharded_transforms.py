@@ -5,9 +5,10 @@ import numpy as np
 import optax
 import pytest
 from jax import P
+from jax.sharding import AxisType
 
 import objmod as om
-from tests.models import Counter, Gain, Pair, Total, assert_same, key
+from tests.models import Counter, Gain, Pair, Total, assert_close, assert_same, key
 from tests.training.meshes import assert_placed, both_axis_types, make_mesh
 
 X = np.arange(8, dtype=np.float32) / 8
@@ -92,6 +93,30 @@ def test_sharding_changes_no_result(program, axis_type):
         actual = run(om.shard(ours, mesh, {...: P("x")}), jax.device_put(X, P("x")))
     assert_same((actual, ours), (expected, theirs))
     assert_placed(ours.left.left.w, mesh, P("x"))
+
+
+def decay(model, x):
+    return om.filter_odeint(lambda y, t: model(y), x, np.array([0.0, 1.0]))[1]
+
+
+def test_a_solve_on_auto_axes():
+    with jax.set_mesh(make_mesh(AxisType.Auto, x=8)):
+        assert_close(om.filter_jit(decay)(Gain(-1), jax.device_put(X, P("x"))), X / np.e)
+
+
+def test_a_solve_on_each_device():
+    solve = om.filter_shard_map(decay, in_specs=(P(), P("x")), out_specs=P("x"), check_vma=False)
+    with jax.set_mesh(make_mesh(AxisType.Explicit, x=8)):
+        assert_close(solve(Gain(-1), jax.device_put(X, P("x"))), X / np.e)
+
+
+def test_a_snapshot_passes_through_auto_axes():
+    apply = jax.sharding.auto_axes(lambda fn, x: fn(x), out_sharding=P("x"))
+    with jax.set_mesh(make_mesh(AxisType.Explicit, x=8)):
+        run, x = om.filter_jit(lambda model, x: apply(om.pure(model), x)), jax.device_put(X, P("x"))
+        assert_close(run(Gain(2), x), 2 * X)
+        with pytest.raises(om.MutationError):
+            run(Counter(), x)
 
 
 @both_axis_types

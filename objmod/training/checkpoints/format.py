@@ -101,7 +101,7 @@ class Entry:
             raise _damaged(self.file, "it was cut while being read")
         if self.key_impl is not None:
             data = raw.view(np.uint32).reshape(_key_data_shape(self.shape, self.dtype))
-            return jax.random.wrap_key_data(data, impl=self.key_impl)
+            return jax.random.wrap_key_data(jnp.asarray(data), impl=self.key_impl)
         if self.dtype == _FLOAT4:
             raw = np.stack([raw & 0x0F, raw >> 4], axis=-1)
         return raw.view(self.dtype).reshape(self.shape)

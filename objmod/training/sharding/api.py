@@ -93,5 +93,6 @@ def _moved(array: Any, mesh: Mesh) -> Any:
     if not isinstance(array, jax.Array) or not array.committed:
         return array
     old = array.sharding
-    fits = isinstance(old, NamedSharding) and old.mesh.shape == mesh.shape
-    return put(array, NamedSharding(mesh, old.spec if fits else PartitionSpec()))
+    if isinstance(old, NamedSharding) and old.mesh.shape == mesh.shape:
+        return put(array, NamedSharding(mesh, old.spec))
+    return put(array, NamedSharding(mesh, PartitionSpec()))

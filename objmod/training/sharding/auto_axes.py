@@ -8,7 +8,7 @@ is no way out, because JAX then refuses any key that was made under the Explicit
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr  # pyright: ignore[reportPrivateImportUsage]
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from objmod.transforms.staging import replay
