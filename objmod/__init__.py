@@ -17,7 +17,12 @@ from objmod.core.rng import Rng
 from objmod.core.shared import Shared
 from objmod.core.state import clone, merge, split, state, update
 from objmod.core.surgery import freeze, modules, replace, unfreeze
+from objmod.training import metrics
+from objmod.training.averaging import MovingAverage
+from objmod.training.checkpoints import load, save
 from objmod.training.optimizer import Optimizer
+from objmod.training.sharding import init_sharded, shard
+from objmod.training.summary import summary
 from objmod.transforms.abstract import filter_eval_shape, filter_make_jaxpr
 from objmod.transforms.autodiff import (
     filter_grad,
@@ -37,6 +42,7 @@ from objmod.transforms.lazy import materialize
 from objmod.transforms.loops import filter_fori_loop, filter_scan, filter_while_loop
 from objmod.transforms.ode import filter_odeint
 from objmod.transforms.pure import pure
+from objmod.transforms.shard_map import filter_shard_map
 from objmod.transforms.vmap import filter_vmap
 
 # Last, because the layers are written against the names above.
@@ -52,6 +58,7 @@ __all__ = [
     "Kind",
     "LostUpdateWarning",
     "Module",
+    "MovingAverage",
     "MutationError",
     "Not",
     "ObjmodError",
@@ -81,20 +88,27 @@ __all__ = [
     "filter_make_jaxpr",
     "filter_odeint",
     "filter_scan",
+    "filter_shard_map",
     "filter_switch",
     "filter_value_and_grad",
     "filter_vjp",
     "filter_vmap",
     "filter_while_loop",
     "freeze",
+    "init_sharded",
+    "load",
     "materialize",
     "merge",
+    "metrics",
     "modules",
     "nn",
     "pure",
     "replace",
+    "save",
+    "shard",
     "split",
     "state",
+    "summary",
     "unfreeze",
     "update",
 ]

@@ -115,14 +115,12 @@ def number_as_array(number: Any, current: Any, path: str) -> Any:
     if not is_array(current):
         return storable(jnp.asarray(number))
     dtype = current.dtype
-    if jnp.issubdtype(dtype, jnp.inexact):
-        fits = jnp.issubdtype(dtype, jnp.complexfloating) or not isinstance(number, complex)
-    elif dtype == jnp.bool_:
-        fits = number in (0, 1)
+    if isinstance(number, complex | np.complexfloating):
+        fits = jnp.issubdtype(dtype, jnp.complexfloating)
+    elif jnp.issubdtype(dtype, jnp.integer):
+        fits = jnp.iinfo(dtype).min <= number <= jnp.iinfo(dtype).max and number == int(number)
     else:
-        limits = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else None
-        in_range = limits and not isinstance(number, complex) and limits.min <= number <= limits.max
-        fits = in_range and number == int(number)
+        fits = jnp.issubdtype(dtype, jnp.inexact) or (dtype == jnp.bool_ and number in (0, 1))
     if not fits:
         raise BadValueError(
             f"{path} has dtype {dtype}, which cannot hold {number!r}.\n"

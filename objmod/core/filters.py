@@ -13,10 +13,8 @@ from objmod.core.kinds import is_kind
 from objmod.core.node import Node
 from objmod.core.paths import Layout
 
-Filter: TypeAlias = (
-    "type | str | Callable[[str, Shaped[Array, '...']], Any] | EllipsisType | All | Not"
-    " | tuple[Filter, ...]"
-)
+_Test: TypeAlias = Callable[[str, Shaped[Array, "..."]], Any]
+Filter: TypeAlias = "type | str | _Test | EllipsisType | All | Not | tuple[Filter, ...]"
 
 
 @dataclasses.dataclass(frozen=True, init=False)

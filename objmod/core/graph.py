@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -218,7 +219,7 @@ def storable(array: Any) -> Any:
 
 def describe(value: Any) -> str:
     """A few words on a leaf, for messages."""
-    if is_array(value) or isinstance(value, jax.core.ShapedArray):
+    if is_array(value) or isinstance(value, jax.core.ShapedArray | np.number | np.bool_):
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, Node | type):
         return getattr(value, "__name__", type(value).__name__)

@@ -4,6 +4,7 @@ A module's *first path* is the one met first, depth first and in declaration ord
 """
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from objmod.core.graph import Flat, GraphDef, describe, flatten
 from objmod.core.kinds import Frozen, Kind, default_kind
 from objmod.core.node import MARKS, NO_MARKS, Node, label
 from objmod.core.scope import escaped_error
+from objmod.core.static import parts_within
 from objmod.core.traces import any_escaped
 from objmod.core.tree import ARRAY, MODULE, join, spec_leaves
 
@@ -189,6 +191,27 @@ def refuse_escaped(flat: Flat) -> None:
     for index, slot in enumerate(flat.slots()):
         if slot is not None and any_escaped([flat.arrays[index]]):
             raise escaped_error(f"{layout_of(flat.graph).paths[index]} ({label(*slot[:2])})")
+
+
+def refuse_escaped_closures(graph: GraphDef) -> None:
+    """Raise if a module holds a function that closes over a tracer of a finished transform."""
+    escaped = [callable(value) and any_escaped(parts_within(value)) for value in graph.statics]
+    if not any(escaped):
+        return
+    root_spec, nodes, _ = graph.key
+    fields = [(None, "", root_spec)]
+    fields += [
+        (cls, *field) for cls, names, specs in nodes for field in zip(names, specs, strict=True)
+    ]
+    leaves = [(cls, *leaf) for cls, name, spec in fields for leaf in spec_leaves(spec, name)]
+    statics = [(cls, path) for cls, path, leaf in leaves if leaf not in (ARRAY, MODULE)]
+    for cls, path in itertools.compress(statics, escaped):
+        if cls is not None:
+            raise StructureError(
+                f"{cls.__name__}.{path} is a function that closes over a traced value, so it "
+                "cannot leave the transform.\nHold the value in an array field; for an optimizer's "
+                "settings, use optax.inject_hyperparams."
+            )
 
 
 def survey(obj: Any) -> tuple[Flat, Layout]:

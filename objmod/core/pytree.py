@@ -2,23 +2,22 @@
 
 A module's children are its fields that hold arrays, modules or `None`; the rest is static.
 A *place* is a position that JAX may fill with anything, and that must still be a leaf's
-position afterwards. A pytree cannot hold one node twice, so below a root with shared modules
-each repeat is shown as a leafless `Tie`, and linked again when the root is rebuilt.
+position afterwards.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.tree_util as jtu
 
 from objmod.core import lost_updates
-from objmod.core.errors import FieldError
 from objmod.core.graph import key_function, refusal
-from objmod.core.node import MARKS, NO_MARKS, Fields, Node, blank, label
+from objmod.core.node import MARKS, NO_MARKS, Node, blank, label
 from objmod.core.scope import Hidden, fields_of, here
 from objmod.core.static import Identity, Keyed, Refused
+from objmod.core.ties import Tie, relink, untie
 from objmod.core.tree import (
     Form,
     array_types,
@@ -26,27 +25,11 @@ from objmod.core.tree import (
     close_container,
     is_array,
     join,
-    leaves_of,
     open_container,
 )
 
 # A field's *pattern* is one of these two, or a tuple of its children's patterns.
 PLACE, STATIC = "place", "static"
-
-
-@jtu.register_static
-@dataclasses.dataclass(frozen=True)
-class Tie:
-    path: str
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise FieldError(
-            f"This stands for the module shared with {self.__dict__.get('path')!r}, while JAX "
-            "has the root taken apart.\nUse om.modules or om.replace to work on whole modules."
-        )
-
-    def __call__(self, *_: Any, **__: Any) -> NoReturn:  # so that a partial can hold one
-        self.__getattr__("__call__")
 
 
 @jtu.register_pytree_with_keys_class
@@ -127,9 +110,7 @@ def _flatten(module: Node) -> tuple[Sequence[Any], Any]:
         lost_updates.note_handed_on([module])
     if array_types.issuperset(map(type, fields.values())) and not module._objmod_opaque:
         return tuple(fields.values()), (tuple(fields), (PLACE,) * len(fields), (), False)
-    tied = _has_repeats(module)
-    if tied:
-        fields = _untie(module, "", {id(module): ""})
+    fields, tied = untie(module)
     marks, key_of = fields.get(MARKS, NO_MARKS), key_function(fields)
     children, patterns, statics = [], [], []
     for name, value in fields.items():
@@ -159,7 +140,7 @@ def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Any]:
     return list(zip(map(jtu.GetAttrKey, names), children, strict=True)), meta
 
 
-def _unflatten(cls: type[Node], meta: Any, children: Sequence[Any]) -> Node:
+def _unflatten(cls: type[Node], meta: Any, children: Iterable[Any]) -> Node:
     names, patterns, statics, tied = meta
     module = blank(cls, here(is_copy=True))
     fields = module.__dict__
@@ -177,78 +158,8 @@ def _unflatten(cls: type[Node], meta: Any, children: Sequence[Any]) -> Node:
     if places or marks is not NO_MARKS:
         fields[MARKS] = dataclasses.replace(marks, places=frozenset(places))
     if tied:
-        _relink(module, "", {"": module}, set())
+        relink(module)
     return module
-
-
-def _has_repeats(root: Node) -> bool:
-    reached = [root]
-    seen = {id(root)}
-    for module in reached:
-        fields = fields_of(module)
-        if array_types.issuperset(map(type, fields.values())):
-            continue
-        places = fields.get(MARKS, NO_MARKS).places
-        for name, value in fields.items():
-            if name in module._objmod_opaque or name in places:
-                continue
-            for leaf in leaves_of(value):
-                if isinstance(leaf, Node):
-                    if id(leaf) in seen:
-                        return True
-                    seen.add(id(leaf))
-                    reached.append(leaf)
-    return False
-
-
-def _swap_links(module: Node, path: str, swap: Callable[[Any, str], Any]) -> Fields:
-    """The fields of `module` in which `swap` changed a child module or a tie."""
-
-    def visit(value: Any, path: str) -> Any:
-        if isinstance(value, Node | Tie):
-            return swap(value, path)
-        form, children = open_container(value) or ((list,), ())
-        pairs = zip(child_keys(form, len(children)), children, strict=True)
-        new = [visit(child, join(path, key)) for key, child in pairs]
-        unchanged = all(a is b for a, b in zip(new, children, strict=True))
-        return value if unchanged else close_container(form, new)
-
-    fields = fields_of(module)
-    new = {n: visit(v, join(path, n)) for n, v in fields.items() if n not in module._objmod_opaque}
-    return {name: value for name, value in new.items() if value is not fields[name]}
-
-
-def _untie(module: Node, path: str, first_paths: dict[int, str]) -> Fields:
-    def swap(child: Any, path: str) -> Any:
-        if isinstance(child, Tie):
-            return child
-        if id(child) in first_paths:
-            return Tie(first_paths[id(child)])
-        first_paths[id(child)] = path
-        fields = _untie(child, path, first_paths)
-        if fields is fields_of(child):
-            return child
-        lost_updates.note_handed_on([child])
-        copy = blank(type(child), here())
-        copy.__dict__.update(fields)
-        return copy
-
-    changed = _swap_links(module, path, swap)
-    return fields_of(module) | changed if changed else fields_of(module)
-
-
-def _relink(module: Node, path: str, by_path: dict[str, Node], entered: set[int]) -> None:
-    def swap(child: Any, path: str) -> Any:
-        if isinstance(child, Tie):
-            return by_path.get(child.path, child)
-        by_path[path] = child
-        if id(child) not in entered:
-            _relink(child, path, by_path, entered)
-        return child
-
-    entered.add(id(module))
-    # Only the copies made by `_untie` hold ties, so no module of the user's is written.
-    module.__dict__.update(_swap_links(module, path, swap))
 
 
 def register(cls: type[Node]) -> None:

@@ -75,6 +75,7 @@ class Scope:
         self.touched: dict[int, Node] = {}
         # Containers shown by an alias are copies, so an edit to one has to be caught.
         self.lent: list[tuple[str, Any, Any]] = []
+        self.is_replaying = False
 
     def __enter__(self) -> Self:
         self.trace = current_trace()
@@ -130,13 +131,20 @@ class Scope:
     def _own_fields(self, module: Node, trace: Any) -> Fields:
         owner = self.owner(module)
         if trace is not owner:
+            if self.is_replaying and not self.made(module) and traces.staging_trace(trace, owner):
+                raise StructureError(
+                    f"A plain JAX custom rule inside om.filter_jit read a {type(module).__name__} "
+                    "by closure, and JAX would keep what it saw.\nUse om.filter_custom_vjp or "
+                    "om.filter_custom_jvp, and pass the module as an argument."
+                )
             traces.note_read(trace, owner)
         if self.made(module):
             return module.__dict__
         if id(module) not in self.overlays:
             parent = self.parent
             outer = parent._own_fields(module, self.outer_trace) if parent else module.__dict__
-            refuse_escaped_fields(module, outer)
+            with set_current_trace(self.outer_trace):
+                refuse_escaped_fields(module, outer)
             fields = _copy_fields(module, outer)
             self.admit(module, fields)
             self.touched[id(module)] = module
@@ -162,6 +170,17 @@ def refuse_escaped_fields(module: Node, fields: Fields) -> None:
         if name not in module._objmod_opaque and traces.any_escaped(leaves_of(value)):
             path = next(p for p, x in leaves_with_paths(value, name) if traces.any_escaped([x]))
             raise escaped_error(label(module, path))
+
+
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """Around the run of a cached trace, where only a derivative's rule can still reach a module."""
+    scope = local.scope or Scope()
+    was, scope.is_replaying = scope.is_replaying, True
+    try:
+        yield
+    finally:
+        scope.is_replaying = was
 
 
 def here(is_copy: bool = False) -> Home:
@@ -204,7 +223,7 @@ def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
 
 
 def write(fields: Fields, module: Node, name: str, value: Any) -> None:
-    if module._objmod_home.is_copy and is_array(value):
+    if module._objmod_home.is_copy and any(map(is_array, leaves_of(value))):
         lost_updates.note_write(module, name)
     if name == MARKS and value == NO_MARKS:
         fields.pop(MARKS, None)

@@ -123,8 +123,8 @@ def _key(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
         return parents.index(id(value))
     tag, parts = _parts(value, stored)
     parents += (id(value),)
-    if stored and callable(value) and hasattr(value, "__wrapped__"):
-        _key(value.__wrapped__, stored, parents)  # `jax.jit(layer)` and its like hide a module
+    if stored and callable(value):  # `jax.jit(layer)` and its like may hide a module
+        _key(getattr(value, "__wrapped__", None), stored, parents)
     return tag, *[_key(part, stored, parents) for part in parts]
 
 
@@ -151,6 +151,17 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
     if _is_hashed_by_value(value):
         return (cls, value), []
     return Identity(value), []
+
+
+def parts_within(value: Any) -> list[Any]:
+    """`value` and all that its key covers, such as the contents of a function's closure."""
+    found = {id(value): value}
+    pending = [value]
+    for item in pending:
+        new = {id(part): part for part in _parts(item, False)[1] if id(part) not in found}
+        found |= new
+        pending += new.values()
+    return pending
 
 
 def _is_frozen_dataclass(value: Any) -> bool:

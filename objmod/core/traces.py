@@ -18,10 +18,13 @@ import jax
 import jax.core
 from jax.extend.core import Primitive, find_top_trace
 
-current_trace = functools.partial(find_top_trace, ())
-
 with jax.core.eval_context():
-    EAGER = current_trace()
+    EAGER = find_top_trace(())
+
+
+def current_trace() -> Any:
+    return find_top_trace(()) or EAGER  # there is none inside a primitive's own rules
+
 
 _token_context = jax.make_user_context()
 _serials = itertools.count()
@@ -101,7 +104,10 @@ _liveness_check = _LivenessCheck("liveness_check")
 
 
 def any_escaped(arrays: Sequence[Any]) -> bool:
-    """Whether one of `arrays` is a tracer whose transform has ended."""
+    """Whether one of `arrays` is a tracer whose transform has ended.
+
+    Under another transform this misses those that JAX itself only reports later.
+    """
     if not any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, arrays))):
         return False
     if current_trace() is EAGER:

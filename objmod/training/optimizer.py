@@ -97,14 +97,27 @@ class Optimizer(Module):
         updates, after = self._update(as_state(grads), before, params, **extra)
         stepped: Any = optax.apply_updates(params, updates)
         state, structure = _flatten_state(after)
+        old, new = params | self.state, stepped | state
+        if changed := [path for path in old if path in new and old[path].shape != new[path].shape]:
+            raise BadValueError(
+                f"A shape has changed since this optimizer was made: {abridge(changed)}.\n"
+                "Make a new om.Optimizer(model, tx)."
+            )
         if idle := known - active.keys():
             state |= {
                 path: self.state[path] for path in _paths_for(after, idle) if path in self.state
             }
-        writes = slot_writes([slots[i] for i in active.values()], [stepped[p] for p in active])
+        targets = [slot for index in active.values() if (slot := slots[index])]
+        writes = slot_writes(targets, [_placed_like(stepped[p], params[p]) for p in active])
         writable_fields(self, "step")  # if this raises, the model must not have moved
         write_all(writes)
         self.step, self.state, self._structure = self.step + 1, state, structure
+
+
+def _placed_like(new: Any, old: Any) -> Any:
+    """On explicit mesh axes, an update would hand the state's sharding on to the parameter."""
+    sharding = jax.typeof(old).sharding
+    return new if jax.typeof(new).sharding == sharding else jax.sharding.reshard(new, sharding)
 
 
 def _hidden(tx: Any) -> Callable[..., Any]:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
-from jax.extend.core import ClosedJaxpr
 
 from objmod.core.graph import flatten, unflatten
 from objmod.core.scope import Scope
@@ -40,9 +39,9 @@ def _make_jaxpr(fn: Any, args: Any, kwargs: Any) -> Any:
 
 
 @overload
-def filter_make_jaxpr(fn: Callable[P, Any]) -> Callable[P, ClosedJaxpr]: ...
+def filter_make_jaxpr(fn: Callable[P, Any]) -> Callable[P, Any]: ...
 @overload
-def filter_make_jaxpr() -> Callable[[Callable[P, Any]], Callable[P, ClosedJaxpr]]: ...
+def filter_make_jaxpr() -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
 def filter_make_jaxpr(fn: Any = None) -> Any:
     """`jax.make_jaxpr` for functions that use modules. Nothing is changed.
 

@@ -13,8 +13,10 @@ from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.filters import Filter
 from objmod.core.graph import describe
 from objmod.core.kinds import Param
+from objmod.core.scope import Scope, local
 from objmod.core.tree import is_array
 from objmod.transforms.derivatives import Differentiable
+from objmod.transforms.lift import call_in
 from objmod.transforms.tangents import Template
 from objmod.transforms.tracebacks import explained
 from objmod.transforms.wrapper import wrap
@@ -22,6 +24,17 @@ from objmod.transforms.wrapper import wrap
 P = ParamSpec("P")
 R = TypeVar("R")
 ArgNums = int | Sequence[int]
+
+
+def _scoped(run: Callable[P, R]) -> Callable[P, R]:
+    """A backward rule runs after the function, and must not find JAX's caches stale either."""
+
+    @functools.wraps(run)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        call = functools.partial(run, *args, **kwargs)
+        return call() if local.scope else call_in(Scope(), call)
+
+    return scoped
 
 
 def _differentiable(
@@ -56,6 +69,7 @@ def _scalar(output: Any) -> Any:
     return output
 
 
+@_scoped
 def _value_and_grad(
     fn: Any, args: Any, kwargs: Any, *, argnums: ArgNums, has_aux: bool, wrt: Filter
 ) -> Any:
@@ -71,6 +85,7 @@ def _grad(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     return (gradient, value[1]) if options["has_aux"] else gradient
 
 
+@_scoped
 def _jacobian(
     mode: Any, fn: Any, args: Any, kwargs: Any, *, argnums: ArgNums, has_aux: bool, wrt: Filter
 ) -> Any:
@@ -182,6 +197,7 @@ def filter_hessian(
     return wrap(_hessian, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
 
+@_scoped
 def _pull_back(
     inputs: Template, output: Template, indices: Sequence[int], pullback: Any, cotangent: Any
 ) -> tuple[Any, ...]:

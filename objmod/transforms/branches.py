@@ -8,8 +8,8 @@ import jax
 from jaxtyping import Array, Bool, Int
 
 from objmod.core.errors import BadValueError, StructureError
-from objmod.core.graph import flatten, unflatten, write_slots
-from objmod.core.paths import first_difference, outline
+from objmod.core.graph import flatten, unflatten
+from objmod.core.paths import first_difference, outline, refuse_escaped_closures
 from objmod.core.scope import Scope
 from objmod.transforms.lift import Finished, finish, is_outside, refuse_reshaping
 from objmod.transforms.programs import Environment, Linked, Program
@@ -21,6 +21,7 @@ from objmod.transforms.values import (
     in_order_of,
     numbers_to_arrays,
     vary,
+    vary_with,
     varying_axes,
 )
 
@@ -57,14 +58,16 @@ def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any) ->
     in_types = [*map(jax.typeof, flat.arrays)]
     stages = [stage(functools.partial(body, fn), in_types) for fn in fns]
     types = functools.reduce(functools.partial(_agree, transform), results).arrays
+    refuse_escaped_closures(results[0].graph)
     linked = Linked(stages, list(fns), operands)
     varying = {number: varying_axes(jax.typeof(linked.env[number])) for number in linked.written}
     for program, staged in zip(linked.programs, stages, strict=True):
         for number, aval in zip(program.writes, staged.out_types[len(types) :], strict=True):
             varying[number] |= varying_axes(aval)
     options = transform == "filter_cond", linked.written, tuple(types), tuple(varying.values())
-    arrays, updates = linked.run(_choose, options, selector, flat.arrays)
-    write_slots([linked.slots[number] for number in linked.written], updates)
+    outputs = linked.run(_choose, options, selector, flat.arrays)
+    arrays, updates = vary_with(outputs, jax.typeof(selector))
+    linked.commit(dict(zip(linked.written, updates, strict=True)))
     return unflatten(results[0].graph, arrays, results[0].kept)
 
 

@@ -15,7 +15,7 @@ from objmod.core.errors import StructureError
 from objmod.core.graph import Flat, flatten, unflatten, write_slots
 from objmod.core.paths import first_difference, outline, refuse_escaped
 from objmod.core.scope import Scope
-from objmod.transforms.lift import Finished, finish, is_outside, refuse_reshaping
+from objmod.transforms.lift import Finished, changed_modules, finish, is_outside, refuse_reshaping
 from objmod.transforms.staging import Staged, stage
 from objmod.transforms.values import (
     common_dtype,
@@ -56,9 +56,12 @@ class Carry:
         result = fn(carry)
         refuse_reshaping(scope, self.transform)
         after = flatten(values, keep=lambda module: is_outside(scope, module))
+        written = [m for m in changed_modules(scope) if id(m) in self._by_value]
         if before.graph != after.graph or [*map(id, before.arrays)] != [*map(id, after.arrays)]:
+            written = values
+        if written:
             raise StructureError(
-                f"{self.transform} has a {type(values[0]).__name__} in its carry that is written "
+                f"{self.transform} has a {type(written[0]).__name__} in its carry that is written "
                 "to and also replaced by a new module.\nDo one or the other."
             )
         return result

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 
 from objmod.core.graph import flatten, unflatten
 from objmod.core.scope import Scope
@@ -27,7 +28,7 @@ def _checkpoint(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
         return finished.arrays
 
     arrays = jax.checkpoint(checkpointed, **options)(flat.arrays)
-    return outcomes[0].commit(arrays)
+    return outcomes[0].commit([*map(jnp.asarray, arrays)])  # a constant comes back as NumPy
 
 
 @overload

@@ -5,6 +5,7 @@ A *placement* says how an array is divided among the lanes: an axis, or a partit
 """
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -23,12 +24,13 @@ class LaneScope(Scope, abc.ABC):
 
     transform: ClassVar[str]
     option: ClassVar[str]  # as in `in_axes` and `out_axes`
+    whole: ClassVar[str] = "not mapped"
 
-    def __init__(self, in_tree: Any, out_tree: Any, rng: str):
+    def __init__(self, trees: tuple[Any, Any], rng: str):
         super().__init__()
-        self.in_tree, self.out_tree = in_tree, out_tree
+        self.in_tree, self.out_tree = trees
         self.splits = rng == "split"
-        self.given: set[int] = set()
+        self.given = Assignment([])
         self.lane: Any = None
         self.forks: list[tuple[Fields, Any, Any]] = []
 
@@ -53,9 +55,8 @@ class LaneScope(Scope, abc.ABC):
 
     def divide(self, args: Any, kwargs: Any) -> tuple[Flat, dict[int, Any]]:
         """The arguments, and the placement of each mapped array by its index."""
-        given = self._assign(args, kwargs)
-        self.given = given.modules
-        flat = flatten((args, kwargs), keep=lambda module: id(module) not in self.given)
+        given = self.given = self._assign(args, kwargs)
+        flat = flatten((args, kwargs), keep=lambda module: id(module) not in given.modules)
         refuse_escaped(flat)
         return flat, {i: p for i, p in enumerate(given.for_slots(flat.slots())) if p is not None}
 
@@ -70,26 +71,40 @@ class LaneScope(Scope, abc.ABC):
         self.lane = lane
         args, kwargs = stand_in(self, flat, mapped, "mapped")
         result = fn(*args, **kwargs)
-        # Assigned anew, so that arrays which the call added to an argument get its placement.
-        given = self._assign(
-            args, kwargs, lambda m: is_outside(self, m) and id(original(self, m)) not in self.given
-        )
-        parts = [(self.out_tree, result, f"out_{self.option}")]
-        returned = Assignment(parts, lambda module: is_outside(self, module), self.placement)
         joined = self._join_streams()
         finished = finish(self, result)
-        slots, loose = finished.slots(), iter(returned.loose)
-        by_slot = returned.by_slot | given.by_slot
-        placements = [by_slot.get(self._inner(slot).key) if slot else next(loose) for slot in slots]
+        slots = finished.slots()
+        placements = self._place(finished, slots, args, kwargs, result)
         overflows = self.overflow(finished.arrays, placements)
         for slot, array, overflows_here in zip(slots, finished.arrays, overflows, strict=True):
             if overflows_here and id(array) not in joined:
                 self.refuse_overflow(slot)
         return finished, placements
 
-    def _inner(self, slot: Slot) -> Slot:
-        alias = self.aliases.get(id(slot.module))
-        return slot._replace(module=alias.stand_in) if alias else slot
+    def _place(
+        self, finished: Finished, slots: list[Slot | None], args: Any, kwargs: Any, result: Any
+    ) -> list[Any]:
+        is_old = functools.partial(is_outside, self)
+        # Assigned anew, so that arrays which the call added to an argument get its placement.
+        given = self._assign(
+            args, kwargs, lambda m: is_old(m) and id(original(self, m)) not in self.given.modules
+        )
+        parts = [(self.out_tree, result, f"out_{self.option}")]
+        returned = Assignment(parts, is_old, self.placement)
+        loose = iter(returned.loose)
+        held = {id(module) for module in flatten(finished.patches, keep=is_old).modules}
+
+        def placement_of(slot: Slot) -> Any:
+            alias = self.aliases.get(id(slot.module))
+            inner = slot._replace(module=alias.stand_in) if alias else slot
+            if slot.key in self.given.by_slot:
+                return self.given.by_slot[slot.key]
+            if id(inner.module) in given.modules:
+                return given.by_slot.get(inner.key)
+            is_held = is_old(slot.module) or id(slot.module) in held
+            return None if is_held else returned.by_slot.get(slot.key)
+
+        return [placement_of(slot) if slot else next(loose) for slot in slots]
 
     def _join_streams(self) -> set[int]:
         """A stream that the lanes drew from moves on by one draw. Gives the ids of those keys."""
@@ -106,7 +121,7 @@ class LaneScope(Scope, abc.ABC):
                 f"them.\nGive it one in out_{self.option}."
             )
         raise MutationError(
-            f"{where(self, slot.module, slot.field)} is not mapped, but was written with a value "
+            f"{where(self, slot.module, slot.field)} is {self.whole}, but was written with a value "
             f"that differs between the lanes of {self.transform}.\nReduce it over the lanes "
             "(axis_name and jax.lax.pmean), map the module too, or return the value."
         )

@@ -26,7 +26,14 @@ from objmod.core.graph import (
     unflatten,
 )
 from objmod.core.node import NO_MARKS, Fields, Node, blank, label
-from objmod.core.paths import layout_of, locate, refuse_escaped
+from objmod.core.paths import (
+    first_difference,
+    layout_of,
+    locate,
+    outline,
+    refuse_escaped,
+    refuse_escaped_closures,
+)
 from objmod.core.scope import (
     Alias,
     Hidden,
@@ -36,7 +43,8 @@ from objmod.core.scope import (
     refuse_escaped_fields,
     write_all,
 )
-from objmod.core.tree import Leaves, leaves_of
+from objmod.core.traces import any_escaped
+from objmod.core.tree import Leaves, join, leaves_of
 
 
 class Outcome(NamedTuple):
@@ -48,13 +56,22 @@ class Outcome(NamedTuple):
     updated: list[Slot]
 
     def commit(self, arrays: Sequence[Any]) -> Any:
+        refuse_escaped_closures(self.graph)
+        result, writes = self.effects(arrays)
+        write_all(writes)
+        return result
+
+    def effects(self, arrays: Sequence[Any]) -> tuple[Any, list[tuple[Node, str, Any]]]:
+        """The result, and the writes to make. Raises if one would store an escaped tracer."""
         count = len(arrays) - len(self.updated)
         result, patches = unflatten(self.graph, arrays[:count], self.kept)
         writes = slot_writes(self.updated, arrays[count:])
         for module, patch in zip(self.patched, patches, strict=True):
             writes += [(module, name, value) for name, value in vars(patch).items()]
-        write_all(writes)
-        return result
+        if any_escaped(arrays):
+            for module, name, value in writes:
+                refuse_escaped_fields(module, {name: value})
+        return result, writes
 
     def map_modules(self, fn: Callable[[Any], Any]) -> "Outcome":
         updated = [Slot(fn(module), name, position) for module, name, position in self.updated]
@@ -106,6 +123,10 @@ def _changes(overlay: Overlay) -> Iterator[tuple[str, dict[int, Any] | None]]:
                 yield name, None
             elif not _identical(old.arrays, new.arrays):
                 yield name, {i: x for i, x in enumerate(new.arrays) if x is not old.arrays[i]}
+
+
+def changed_modules(scope: Scope) -> list[Node]:
+    return [overlay.module for overlay in list(scope.overlays.values()) if any(_changes(overlay))]
 
 
 def finish(scope: Scope, result: Any) -> Finished:
@@ -175,21 +196,17 @@ def refuse_reshaping(scope: Scope, transform: str) -> None:
     """Raise if a module from outside has changed its structure, or an array its type."""
     for overlay in list(scope.overlays.values()):
         for name, arrays in _changes(overlay):
-            old, new = (side.get(name) for side in (overlay.before, overlay.fields))
-            if arrays is not None:
-                was = Leaves()
-                add_field(was, overlay.module, overlay.before, name)
-                pairs = [(was.arrays[position], storable(x)) for position, x in arrays.items()]
-                changed = [(a, b) for a, b in pairs if (a.shape, a.dtype) != (b.shape, b.dtype)]
-                if not changed:
-                    continue
-                old, new = changed[0]
-            was, now = describe(old), describe(new)
+            sides = [side.get(name, NO_MARKS) for side in (overlay.before, overlay.fields)]
+            old, new = (flatten(side, keep=lambda _: True) for side in sides)
+            change = first_difference(outline(old), outline(new))
+            if change is None and arrays is not None:
+                continue
+            path, was, now = change or ("", describe(sides[0]), "one of another type or order")
             raise StructureError(
-                f"{where(scope, overlay.module, name)} changed from {was} to "
-                f"{'another ' * (was == now)}{now} inside {transform}, which must keep structure, "
-                "shapes and dtypes.\nHold what varies in an array of fixed shape and dtype "
-                "(om.buffer()), and make other changes outside."
+                f"{where(scope, overlay.module, join(name, path))} changed from {was} to {now} "
+                f"inside {transform}, which must keep structure, shapes and dtypes.\nHold what "
+                "varies in an array of fixed shape and dtype (om.buffer()), and make other "
+                "changes outside."
             )
 
 

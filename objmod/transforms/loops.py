@@ -13,7 +13,7 @@ from jax.extend.core import mapped_aval
 from jaxtyping import Array, Int
 
 from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import Flat, describe, flatten, write_slots
+from objmod.core.graph import Flat, describe, flatten
 from objmod.core.paths import layout_of, refuse_escaped
 from objmod.core.scope import Scope
 from objmod.core.tree import is_array, join
@@ -22,7 +22,7 @@ from objmod.transforms.lift import Finished, finish, stand_in
 from objmod.transforms.programs import Environment, Linked, Program
 from objmod.transforms.staging import stage
 from objmod.transforms.tracebacks import explained
-from objmod.transforms.values import conform, numbers_to_arrays
+from objmod.transforms.values import conform, numbers_to_arrays, vary_with
 
 C = TypeVar("C")
 Y = TypeVar("Y")
@@ -34,10 +34,6 @@ def _like(new: Any, old: Any) -> Any:
 
 def _pick(env: Environment, numbers: Sequence[int]) -> Environment:
     return {number: env[number] for number in numbers}
-
-
-def _commit(linked: Linked, written: Environment) -> None:
-    write_slots([linked.slots[number] for number in written], written.values())
 
 
 def _length(xs: Flat, length: int | None) -> int:
@@ -141,9 +137,11 @@ def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], in
             )
         return finish(scope, go)
 
-    linked = Linked([stage(test, carry.types), body], (cond_fn, body_fn), carry.init)
-    final, written = linked.run(_while, linked.written, carry.arrays)
-    _commit(linked, written)
+    predicate = stage(test, carry.types)
+    linked = Linked([predicate, body], (cond_fn, body_fn), carry.init)
+    outputs = linked.run(_while, linked.written, carry.arrays)
+    final, written = vary_with(outputs, predicate.out_types[0])
+    linked.commit(written)
     return carry.rebuild(final)
 
 
@@ -180,9 +178,10 @@ def filter_fori_loop(
     is_traced = any(isinstance(bound, jax.core.Tracer) for bound in bounds)
     index_type = jax.typeof(lower + upper)
     carry = Carry(init, "filter_fori_loop")
-    body = carry.stage_body(lambda _, value, index: (body_fn(*index, value), None), [index_type])
+    body = carry.stage_body(lambda _, value, index: (body_fn(index[0], value), None), [index_type])
     linked = Linked([body], body_fn, carry.init)
     options = linked.written, None if is_traced else (int(lower), int(upper)), index_type
-    final, written = linked.run(_fori, options, carry.arrays, bounds if is_traced else None)
-    _commit(linked, written)
+    outputs = linked.run(_fori, options, carry.arrays, bounds if is_traced else None)
+    final, written = vary_with(outputs, index_type)
+    linked.commit(written)
     return carry.rebuild(final)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.ode import odeint
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from objmod.core.errors import BadValueError, StructureError
-from objmod.core.graph import describe, flatten, storable, unflatten, write_slots
+from objmod.core.graph import describe, flatten, storable, unflatten
 from objmod.core.kinds import is_inexact
 from objmod.core.paths import layout_of
 from objmod.core.rng import Rng, fork
@@ -66,7 +68,22 @@ def _solve(
         return slopes
 
     floats = {index: encoded for index, (encoded, _) in passed.items()}
-    return odeint(field, y0, ts, floats, **dict(options))
+    solution = odeint(field, y0, ts, floats, **dict(options))
+    # Traced times could not be checked, and out of order they give plausible nonsense.
+    return [jnp.where(jnp.all(jnp.diff(ts) > 0), y, jnp.nan) for y in solution]
+
+
+def _times(ts: Any) -> Float[Array, " times"]:
+    is_known = not any(isinstance(t, jax.core.Tracer) for t in jax.tree.leaves(ts))
+    times = jnp.asarray(ts)
+    if times.ndim != 1 or not times.size:
+        raise BadValueError(f"ts is {describe(times)}. Pass a vector of times, starting with y0's.")
+    if is_known and not np.all(np.diff(np.asarray(ts, float)) > 0):
+        raise BadValueError(
+            "The times in ts must be strictly increasing.\n"
+            "To run backwards, solve -fn(y, -t) at the times -ts."
+        )
+    return times if is_inexact(times) else times.astype(float)
 
 
 @explained
@@ -86,12 +103,10 @@ def filter_odeint(
     number of times.
 
     Returns:
-        `y` at each of the increasing times `ts`, along a new leading axis.
+        `y` at each of the times `ts`, along a new leading axis. Times that do not increase raise,
+        or give NaN if they are traced.
     """
-    times = jnp.asarray(ts)
-    times = times if is_inexact(times) else times.astype(float)
-    if times.ndim != 1 or not times.size:
-        raise BadValueError(f"ts is {describe(times)}. Pass a vector of times, starting with y0's.")
+    times = _times(ts)
     state = flatten(numbers_to_arrays(y0))
     state.refuse_hidden()
     initial = [storable(y) if is_inexact(y) else jnp.asarray(y, float) for y in state.arrays]
@@ -108,13 +123,12 @@ def filter_odeint(
 
     staged = stage(body, [*map(jax.typeof, [*initial, times[0], *extra.arrays])])
     linked = Linked([staged], fn, args)
-    following = []
+    following = {}
     for number in linked.written:
-        key, linked.env[number] = fork(linked.env[number])
-        following.append(key)
+        following[number], linked.env[number] = fork(linked.env[number])
     options = ("rtol", rtol), ("atol", atol), ("mxstep", mxstep)
     solution = linked.run(_solve, options, initial, times, extra.arrays)
-    write_slots([linked.slots[number] for number in linked.written], following)
+    linked.commit(following)
     return unflatten(state.graph, solution)
 
 

@@ -15,10 +15,10 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal
 from jax.extend.linear_util import WrappedFun
 
-from objmod.core.graph import Slot, SlotKey, flatten
+from objmod.core.graph import Slot, SlotKey, flatten, write_slots
 from objmod.core.static import Identity, argument_key
 from objmod.core.traces import EAGER, current_trace, staging_trace
 from objmod.core.tree import Leaves
@@ -64,6 +64,9 @@ class Linked:
         key = None if self._is_staging else _program_key(staged, fns, arguments)
         return Program(staged.jaxpr, tuple(inputs), writes, key)
 
+    def commit(self, written: Environment) -> None:
+        write_slots([self.slots[number] for number in written], written.values())
+
     def run(self, policy: Callable[..., Any], options: Hashable, *operands: Any) -> Any:
         """Call `policy(programs, options, env, *operands)`, which must depend on nothing else."""
         if self._is_staging:
@@ -101,10 +104,9 @@ def _jaxpr_key(jaxpr: Any, closures: list[Any], known: dict[int, Hashable]) -> H
         return tuple(variable.aval for variable in variables)
 
     def parameter(primitive: str, value: Any) -> Hashable:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
+        if isinstance(inner := getattr(value, "jaxpr", value), Jaxpr):  # open or closed
             if id(value) not in known:
                 constants = tuple(map(Identity, getattr(value, "consts", ())))
-                inner = getattr(value, "jaxpr", value)
                 known[id(value)] = _jaxpr_key(inner, closures, known), constants
             return known[id(value)]
         if isinstance(value, tuple | list):

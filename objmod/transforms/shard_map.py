@@ -4,6 +4,7 @@ The function is staged first, because JAX needs a spec for every input and outpu
 and because a mesh with explicit axes refuses closures.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -34,6 +35,7 @@ def _mesh_axes(*specs: Any) -> set[Any]:
 class _DeviceScope(LaneScope, StagingScope):
     transform = "filter_shard_map"
     option = "specs"
+    whole = "not mapped over every mesh axis"
     check_vma = True
 
     def type_inside(self, array: Any) -> Any:
@@ -64,6 +66,22 @@ class _DeviceScope(LaneScope, StagingScope):
             )
 
 
+def misfit(array: Any, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> str | None:
+    """Why `array` cannot be divided so, if it cannot."""
+    names = jax.tree.leaves(tuple(spec))
+    if unknown := [name for name in names if name not in mesh.shape]:
+        return f"names {unknown[0]!r}, which is not an axis of the mesh"
+    if len(set(names)) < len(names):
+        return "uses a mesh axis twice"
+    if len(spec) > array.ndim:
+        return "has too many entries"
+    for size, entry in zip(array.shape, spec, strict=False):
+        parts = math.prod(mesh.shape[name] for name in jax.tree.leaves(entry))
+        if size % parts:
+            return f"does not divide {size} evenly by {parts}"
+    return None
+
+
 def _gathered(array: Any, spec: PartitionSpec) -> Any:
     """Explicit axes do not gather by themselves what every device is to see whole."""
     sharding = jax.typeof(array).sharding
@@ -92,14 +110,17 @@ def _shard_map(
             f"filter_shard_map has no spec for the keyword {next(iter(kwargs))!r}.\n"
             "Pass it by position, or bind it with functools.partial."
         )
-    scope = _DeviceScope(*specs, rng)
+    scope = _DeviceScope(specs, rng)
     scope.check_vma = check_vma
     flat, divided = scope.divide(args, kwargs)
+    known_mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
+    if known_mesh.empty:
+        raise BadValueError("filter_shard_map has no mesh. Pass mesh=..., or use jax.set_mesh.")
     for index, spec in divided.items():
-        if len(spec) > flat.arrays[index].ndim:
+        if reason := misfit(flat.arrays[index], spec, known_mesh):
             raise BadValueError(
-                f"filter_shard_map cannot use {spec} for {argument_name(flat, index)}, which is "
-                f"{describe(flat.arrays[index])}.\nGive it jax.P(), or choose by filter, as in "
+                f"{spec} for {argument_name(flat, index)}, {describe(flat.arrays[index])}, "
+                f"{reason}.\nGive it jax.P(), or choose by filter, as in "
                 "{om.Param: jax.P('x'), ...: jax.P()}."
             )
     in_specs = tuple(divided.get(index, _WHOLE) for index in range(len(flat.arrays)))

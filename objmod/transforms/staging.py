@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from objmod.core.graph import Slot, flatten, unflatten
 from objmod.core.node import Fields, Node
 from objmod.core.scope import Scope
+from objmod.core.traces import any_escaped
 from objmod.core.tree import is_array, leaves_of, with_arrays
 from objmod.transforms.lift import Finished, Outcome, finish
 
@@ -78,6 +79,7 @@ def stage(
     """Trace `body(scope, arguments)` on arguments of the given JAX types."""
     scope = scope or StagingScope()
     outcomes: list[Outcome] = []
+    output_ids: list[int] = []
     checks_keys = jax.debug_key_reuse.value
 
     def staged_function(anchor: Any) -> list[Any]:
@@ -85,10 +87,14 @@ def stage(
             scope.anchor = anchor
             finished = body(scope, scope.placeholders(types))
         outcomes.append(finished.outcome)
+        output_ids.extend(map(id, finished.arrays))
         return finished.arrays
 
     with jax.debug_key_reuse(False):  # placeholders would pass for used keys; the replay is checked
         closed, shapes = jax.make_jaxpr(staged_function, return_shape=True)(np.False_)
+    if any_escaped(closed.consts):  # if it was left in a module, say where
+        constants = {id(constant): constant for constant in closed.consts}
+        outcomes[0].effects([*map(constants.get, output_ids, shapes)])
     traced = closed.jaxpr
     inputs = [v for eqn in traced.eqns if eqn.primitive is _placeholder for v in eqn.outvars]
     jaxpr = traced.replace(

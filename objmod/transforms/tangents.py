@@ -33,9 +33,22 @@ class Template:
 
     def read(self, tangent: Any, what: str) -> dict[int, Any]:
         """The arrays of a tangent of the object, by index."""
-        index_of = layout_of(self.graph).index_of
-        matched = _match(tangent, self.types, what)
-        return {index_of[path]: array for path, array in matched.items()}
+        layout, given = layout_of(self.graph), flatten(tangent)
+        found = {path: value for path, _, value in leaves_by_path(given)}
+        for path in layout_of(given.graph).paths:
+            index = layout.find(path)
+            if index is not None and layout.paths[index] != path:
+                raise BadValueError(
+                    f"{join(what, path)} belongs to the same shared array as "
+                    f"{join(what, layout.paths[index])}.\nGive it once, there, and None here."
+                )
+        arrays = {}
+        for path, aval in self.types.items():
+            if path not in found and (index := layout_of(given.graph).find(path)) is not None:
+                found[path] = given.arrays[index]  # one module is the tangent of two
+            if (array := _entry(found, path, aval, what)) is not None:
+                arrays[layout.index_of[path]] = array
+        return arrays
 
     def with_zeros(self, arrays: dict[int, Any]) -> dict[int, Any]:
         """`arrays`, and zeros for every other inexact array."""
@@ -54,25 +67,19 @@ def _unless_static(leaf: Any) -> Any:
     )
 
 
-def _match(tangent: Any, types: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """The arrays of `tangent` for the paths of `types`. Where it holds `None`, there is none."""
-    found = {path: value for path, _, value in leaves_by_path(flatten(tangent))}
-    matched = {}
-    for path, aval in types.items():
-        value = found.get(path)
-        if path not in found:
-            keys = path.split(".")
-            if not any(found.get(".".join(keys[:n]), ...) is None for n in range(len(keys))):
-                raise BadValueError(
-                    f"{join(what, path)} is missing.\nGive it the structure of what it belongs "
-                    "to, with None for any part that is zero."
-                )
-        if isinstance(value, NUMBERS):
-            value = jnp.asarray(value, aval.dtype)
-        if value is not None:
-            if not is_array(value) or value.shape != aval.shape:
-                raise BadValueError(
-                    f"{join(what, path)} is {describe(value)}, but must be {describe(aval)}."
-                )
-            matched[path] = value
-    return matched
+def _entry(found: Mapping[str, Any], path: str, aval: Any, what: str) -> Any:
+    """The array at `path`, or `None` if that stands there or above it."""
+    keys = path.split(".")
+    above = (".".join(keys[:count]) for count in range(len(keys)))
+    if path not in found and all(found.get(prefix, ...) is not None for prefix in above):
+        raise BadValueError(
+            f"{join(what, path)} is missing.\nGive it the structure of what it belongs to, with "
+            "None for any part that is zero."
+        )
+    value = found.get(path)
+    value = jnp.asarray(value, aval.dtype) if isinstance(value, NUMBERS) else value
+    if value is not None and (not is_array(value) or value.shape != aval.shape):
+        raise BadValueError(
+            f"{join(what, path)} is {describe(value)}, but must be {describe(aval)}."
+        )
+    return value

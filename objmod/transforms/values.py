@@ -45,6 +45,12 @@ def vary(array: Any, axes: Iterable[Any]) -> Any:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
+def vary_with(tree: Any, *causes: Any) -> Any:
+    """JAX does not see that what comes of a predicate differs wherever the predicate does."""
+    axes = frozenset().union(*[varying_axes(aval) for aval in causes])
+    return jax.tree.map(lambda array: vary(array, axes), tree) if axes else tree
+
+
 def conform(array: Any, aval: Any) -> Any:
     """`array` with the dtype and the varying axes of `aval`."""
     if array.dtype != aval.dtype:

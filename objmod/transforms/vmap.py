@@ -73,7 +73,7 @@ def _check_axis(axis: int, ndim: int, what: str) -> None:
 def _vmap(
     fn: Any, args: Any, kwargs: Any, *, axes: Any, axis_name: Any, axis_size: int | None, rng: str
 ) -> Any:
-    scope = _VmapScope(*axes, rng)
+    scope = _VmapScope(axes, rng)
     flat, in_axes = scope.divide(args, kwargs)
     lanes = _lanes(flat, in_axes, axis_size)
     found: list[Any] = []

@@ -7,9 +7,10 @@ from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 
 from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, describe, flatten
+from objmod.core.graph import Flat, describe, flatten, write_slots
 from objmod.core.node import Node
 from objmod.core.paths import outline, refuse_escaped
 from objmod.core.scope import Scope, local
@@ -21,7 +22,7 @@ from objmod.transforms.jit.cache import Cache, cache_for
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.plans import MISS, plans, remember, signature
 from objmod.transforms.jit.routes import NamedVariables, reachable_modules, variable_key
-from objmod.transforms.lift import Finished, call_in, finish, is_outside
+from objmod.transforms.lift import Finished, call_in, finish
 from objmod.transforms.staging import stage_call
 from objmod.transforms.tracebacks import explain
 from objmod.transforms.wrapper import Transformed, wrap
@@ -68,8 +69,9 @@ class _Function:
         out_shardings: list[Any] = []
 
         def conclude(scope: Scope, result: Any) -> Finished:
-            parts = [(self.options["out_shardings"], result, "out_shardings")]
-            placed = Assignment(parts, lambda module: is_outside(scope, module))
+            placed = Assignment([(self.options["out_shardings"], result, "out_shardings")])
+            if self.options["out_shardings"] is not None:
+                _write_again(result, placed)
             finished = finish(scope, result)
             out_shardings.extend(placed.for_slots(finished.slots()))
             return finished
@@ -83,7 +85,7 @@ class _Function:
         arguments = flatten((self.held, args, kwargs))
         classes = [cls for cls, _, _ in arguments.graph.key[1]]
         roots = [*self.leaves.statics, *_methods(self.spec), *classes, *arguments.graph.statics]
-        reachable = reachable_modules(roots) if arguments.modules else {}
+        reachable = reachable_modules(roots) if arguments.modules or staged.touched else {}
         entry = Entry(self.name, staged, arguments, reachable)
         call = entry.match(arguments)
         assert call is not None
@@ -102,7 +104,8 @@ class _Function:
             (self.options["in_shardings"], args, "in_shardings"),
         ]
         given = Assignment(parts).for_slots(call.slots())
-        outputs[len(outputs) - len(entry.updated) :] = [given[number] for number in entry.updated]
+        for index, number in enumerate(entry.updated, len(outputs) - len(entry.updated)):
+            outputs[index] = given[number] if outputs[index] is None else outputs[index]
         inputs = tuple(given[number] for number in entry.inputs)
         for name, values in (("in_shardings", inputs), ("out_shardings", outputs)):
             if any(value is not None for value in values):
@@ -123,6 +126,14 @@ class _Function:
             if name not in self.cache.rebound:
                 seen[f"the variable {name}"] = variable_key(value), describe(value)
         return seen
+
+
+def _write_again(result: Any, placed: Assignment) -> None:
+    """A module that is passed through has to be written for `out_shardings` to move it."""
+    flat = flatten(result, keep=lambda module: id(module) not in placed.modules)
+    pairs = zip(flat.slots(), flat.arrays, strict=True)
+    moved = [(slot, x) for slot, x in pairs if slot and placed.by_slot[slot.key] is not None]
+    write_slots([slot for slot, _ in moved], [jnp.copy(array) for _, array in moved])
 
 
 def _part_key(value: Any) -> Hashable:

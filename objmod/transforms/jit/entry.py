@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from objmod.core.graph import Flat, Slot, flatten
 from objmod.core.node import Node
 from objmod.core.paths import refuse_escaped
+from objmod.core.scope import replaying
 from objmod.transforms.staging import Staged, replay
 
 
@@ -63,7 +64,7 @@ class Entry:
         call, self._captured_key = _call_with(arguments, captured)
         self._captured = [*map(weakref.ref, captured)]
         self._reachable = {key: weakref.ref(module) for key, module in reachable.items()}
-        self._pins = self._pins_of(arguments)
+        self._pins = self._pins_of(call)
 
         slots = call.slots()
         number_of = {slot.key: number for number, slot in enumerate(slots) if slot}
@@ -94,9 +95,9 @@ class Entry:
         self.shardings: dict[str, Any] = {}
         self._jitted: dict[bool, Any] = {}
 
-    def _pins_of(self, arguments: Flat) -> list[tuple[int, int]]:
-        """Which of the argument modules the function could also reach by another route."""
-        pairs = enumerate(arguments.modules)
+    def _pins_of(self, call: Call) -> list[tuple[int, int]]:
+        """Which of the call's modules the function could also reach by another route."""
+        pairs = enumerate(call.modules)
         known = self._reachable
         return [(n, id(m)) for n, m in pairs if id(m) in known and known[id(m)]() is m]
 
@@ -108,10 +109,10 @@ class Entry:
     def match(self, arguments: Flat) -> Call | None:
         """The call, if this entry is right for arguments of the structure that it was made for."""
         captured = [ref() for ref in self._captured]
-        if any(module is None for module in captured) or self._pins_of(arguments) != self._pins:
+        if any(module is None for module in captured):
             return None
         call, key = _call_with(arguments, captured)
-        return call if key == self._captured_key else None
+        return call if key == self._captured_key and self._pins_of(call) == self._pins else None
 
     def jitted(self, donate: bool) -> Any:
         if donate not in self._jitted:
@@ -128,7 +129,8 @@ class Entry:
             for number in self.overwritten:
                 if counts[id(arrays[number])] > 1:  # the other holder must keep its buffer
                     arrays[number] = jnp.copy(arrays[number])
-        outputs = self.apply(self.jitted(donate), arrays)
+        with replaying():
+            outputs = self.apply(self.jitted(donate), arrays)
         return self.outcome.map_modules(call.modules.__getitem__).commit(outputs)
 
     def apply(self, jitted: Any, arrays: Sequence[Any]) -> Any:

@@ -203,7 +203,7 @@ class Plan:
     def _plan_writes(self, entry: Entry, modules: list[Node], sources: list[int | _Nest]) -> None:
         outcome = entry.outcome
         self._graph = outcome.graph
-        self._kept = [weakref.ref(modules[number]) for number in outcome.kept]
+        self._kept: list[Any] = [weakref.ref(modules[number]) for number in outcome.kept]
         self._returns_array = outcome.graph.key[0][1][0] is ARRAY
         self._written_fields: list[Fields] = []
         self._written_names: list[str] = []

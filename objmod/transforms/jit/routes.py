@@ -1,7 +1,10 @@
 """What a jitted function can reach other than through its arguments."""
 
 import gc
+import sys
+import weakref
 from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
 from types import (
     CodeType,
     FrameType,
@@ -42,8 +45,8 @@ def _own_functions(fn: Any) -> list[FunctionType]:
             pending.append(item.__func__)
         elif callable(item) and (opened := open_container(item)) and opened[1]:
             pending.append(opened[1][0])
-        elif hasattr(item, "__wrapped__") and not any(x is item.__wrapped__ for x in pending):
-            pending.append(item.__wrapped__)
+        elif not any(x is getattr(item, "__wrapped__", item) for x in pending):
+            pending.append(getattr(item, "__wrapped__", item))
         if isinstance(item, FunctionType) and not is_library(item.__globals__.get("__name__")):
             found.append(item)
     return found
@@ -79,8 +82,8 @@ def variable_key(value: Any) -> Hashable:
 def reachable_modules(roots: Iterable[Any]) -> dict[int, Node]:
     """The modules that code among `roots` could reach: by closure, global or attribute.
 
-    The body sees the caller's own objects, so a trace cannot tell an argument from the same
-    module reached in one of these ways. Such a trace is only reused for that very module.
+    The body sees the caller's own objects, so a trace cannot tell an argument or a child from the
+    same module reached in one of these ways. Such a trace is only reused for that very module.
     """
     found: dict[int, Node] = {}
     seen: dict[int, Any] = {}
@@ -111,8 +114,17 @@ def _neighbours(item: Any, attributes: set[str], namespaces: list[Any]) -> Itera
         near = [*map(cell_value, item.__closure__ or ()), item.__defaults__, item.__kwdefaults__]
         if is_library(item.__globals__.get("__name__")):
             return near
-        attributes.update(name for code in codes_in(item.__code__) for name in code.co_names)
+        codes = list(codes_in(item.__code__))
+        names = [name for code in codes for name in code.co_names]
+        attributes.update(names, [x for code in codes for x in code.co_consts if type(x) is str])
+        if "globals" in names:
+            near.append(item.__globals__)
+        near += map(sys.modules.get, names)  # an import inside the function
         return [*near, vars(item), *map(item.__globals__.get, global_names(item.__code__))]
+    if issubclass(cls, weakref.ref):
+        return [item()]
+    if cls is ContextVar:
+        return [item.get(None)]
     if issubclass(cls, ModuleType):
         if not is_library(vars(item).get("__name__")):
             namespaces.append(vars(item))

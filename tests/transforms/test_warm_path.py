@@ -1,0 +1,253 @@
+"""After calls that take `filter_jit`'s warm path, each of its guards still sees its change."""
+
+import collections
+import gc
+import sys
+import weakref
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import objmod as om
+from tests.models import Box, Counter, Gain, Pair, assert_close, assert_same, f32
+
+
+class Shift(eqx.Module):
+    by: jax.Array
+    times: int
+
+
+class Everything(om.Module):
+    """Each way of holding something, all of which reach the result."""
+
+    w: Any
+    scale: Any
+    child: Any
+    children: list
+    named: dict
+    sizes: list
+    nested: tuple
+    table: Any = om.buffer()
+    taps: list = om.buffer()
+    shift: Shift
+    token: Any = om.field(opaque=True)
+    training: bool = True
+
+    def __init__(self):
+        self.w, self.scale, self.child = f32(2), 3, Counter(1.5)
+        self.children, self.named = [Counter(2), Counter(3)], {"a": Counter(4), "b": Counter(5)}
+        self.sizes, self.nested = [1, 2], ([3], [4, 5])
+        self.table, self.taps = {"p": f32(1), "q": f32(2)}, [f32(3), Counter(6)]
+        self.shift, self.token = Shift(f32(1), 2), (7,)
+
+    def __call__(self, x):
+        x = x * self.scale + (0 if self.w is None else jnp.sum(self.w)) + self.training
+        for layer in [self.child, *self.children, *self.named.values(), self.taps[1]]:
+            x = layer(x) / 4 + 1
+        numbers = [*self.sizes, *self.nested[0], 0, *self.nested[1], *self.token, self.taps[0]]
+        numbers += [*map(len, self.named), *map(len, self.table), *self.table.values()]
+        x += (
+            sum(i * jnp.sum(n) for i, n in enumerate(numbers, 1)) + self.shift.by * self.shift.times
+        )
+        self.table[next(iter(self.table))] += 1
+        self.taps[0] += 1
+        return x + (type(self.scale) is float) + len(om.state(self, om.Frozen))
+
+
+def assign(name, value):
+    return lambda model: setattr(model, name, value())
+
+
+def rename(mapping, old, new):
+    mapping[new] = mapping.pop(old)
+
+
+CHANGES = {
+    "a new array": assign("w", lambda: f32(5)),
+    "an array's shape": assign("w", lambda: f32([1, 2])),
+    "an array's dtype": assign("w", lambda: jnp.int32(2)),
+    "an array to None": assign("w", lambda: None),
+    "an array to a number": assign("w", lambda: 9.0),
+    "a static value": assign("scale", lambda: 4),
+    "a static value's type": assign("scale", lambda: 3.0),
+    "a static value to an array": assign("scale", lambda: f32(7)),
+    "the mode": lambda model: model.eval(),
+    "freezing": lambda model: om.freeze(model, "w"),
+    "an opaque value": assign("token", lambda: (8,)),
+    "a child's array": lambda model: setattr(model.child, "w", f32(9)),
+    "a new child": assign("child", lambda: Counter(7)),
+    "a child of another class": assign("child", lambda: Gain(7)),
+    "a new tie": lambda model: setattr(model, "child", model.children[0]),
+    "a longer list": lambda model: model.children.append(Counter(8)),
+    "a list's order": lambda model: model.children.reverse(),
+    "a static item": lambda model: model.sizes.__setitem__(0, 9),
+    "an item moved to the next list": lambda model: model.nested[1].insert(
+        0, model.nested[0].pop()
+    ),
+    "a dict's key": lambda model: rename(model.named, "b", "long"),
+    "a dict's order": lambda model: rename(model.named, "a", "a"),
+    "an array in a dict": lambda model: model.table.update(q=f32(9)),
+    "an array in a dict to a number": lambda model: model.table.update(q=9),
+    "the shape of an array in a dict": lambda model: model.table.update(q=f32([9, 1])),
+    "the keys of a dict of arrays": lambda model: rename(model.table, "q", "long"),
+    "the order of a dict of arrays": lambda model: rename(model.table, "p", "p"),
+    "the class of a dict": assign("table", lambda: collections.OrderedDict(p=f32(1), q=f32(2))),
+    "an array in a list": lambda model: model.taps.__setitem__(0, f32(9)),
+    "a module beside an array": lambda model: model.taps.__setitem__(1, Counter(9)),
+    "a number in an Equinox child": assign("shift", lambda: Shift(f32(1), 5)),
+}
+
+
+def call(model, x):
+    return model(x)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_warm_calls_is_seen(change):
+    model, eager, jitted, x = Everything(), Everything(), om.filter_jit(call), f32(1)
+    for step in range(4):
+        if step == 2:
+            CHANGES[change](model)
+            CHANGES[change](eager)
+        assert_close(jitted(model, x), eager(x))
+    assert_same(om.state(model), om.state(eager))
+    assert type(model.table) is type(eager.table)
+
+
+def python_calls(fn):
+    """How many of objmod's Python functions `fn()` runs."""
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    try:
+        fn()
+    finally:
+        sys.setprofile(None)
+    return sum(name.startswith(om.__path__[0]) for name in files)
+
+
+def train_step(model, optimizer, x):
+    optimizer.update(model, om.filter_grad(lambda m: sum(layer(x) for layer in m.value))(model))
+
+
+@pytest.mark.parametrize("route", ["argument", "closure"])
+def test_a_warm_call_runs_no_python_for_each_module(route):
+    counts = []
+    for depth in (2, 12):
+        model = Box([Gain(i) for i in range(depth)])
+        pair, x = (model, om.Optimizer(model, optax.sgd(0.1, 0.9))), f32(1)
+        given, held = (pair, ()) if route == "argument" else ((), pair)
+        jitted = om.filter_jit(lambda *args, held=held: train_step(*held, *args))
+        for _ in range(2):
+            jitted(*given, x)
+        counts.append(python_calls(lambda: jitted(*given, x)))  # noqa: B023
+    assert counts[0] == counts[1]
+
+
+def test_alternating_models_and_modes_stay_warm():
+    class Moded(Gain):
+        training: bool = True
+
+    jitted, x = om.filter_jit(lambda model, x: model(x) + model.training), f32(1)
+    models, counts, results = (Moded(2), Moded(3)), [], []
+    for turn in range(12):
+        model = models[turn % 2]
+        model.training = turn % 4 < 2
+        counts.append(python_calls(lambda m=model: results.append(jitted(m, x))))
+    assert results == [3, 4, 2, 3] * 3
+    assert max(counts[8:]) < min(counts[:4]) / 5
+
+
+def test_a_captured_modules_changes_are_seen():
+    model = Pair(Gain(2), 1)
+    jitted = om.filter_jit(lambda x: model.left(x) + model.right)
+    found = [jitted(f32(1)), jitted(f32(1))]
+    model.left.w = f32(3)
+    found.append(jitted(f32(1)))
+    model.right = 2
+    found.append(jitted(f32(1)))
+    model.left = Gain(4)
+    found.append(jitted(f32(1)))
+    model = Pair(Gain(5), 3)
+    assert [*found, jitted(f32(1))] == [3, 3, 4, 5, 6, 8]
+
+
+def test_changed_arguments_are_seen():
+    jitted = om.filter_jit(lambda model, x, power=1: model(x) ** power)
+    two, three, x = Gain(2), Gain(3), f32(1)
+    assert [jitted(two, x), jitted(two, x), jitted(three, x)] == [2, 2, 3]
+    assert [jitted(two, x, 2), jitted(two, x, 3), jitted(two, x, power=4)] == [4, 8, 16]
+    assert jitted(two, f32([1, 2])).tolist() == [2, 4]
+
+
+def test_a_new_module_at_a_dead_ones_address_is_not_taken_for_it():
+    jitted, x = om.filter_jit(call), f32(1)
+    addresses = set()
+    for w in range(20):
+        model = Gain(w)
+        addresses.add(id(model))
+        assert [jitted(model, x), jitted(model, x)] == [w, w]
+        del model
+    assert len(addresses) < 20
+
+
+def test_changed_jax_settings_are_seen():
+    jitted, model = om.filter_jit(lambda model: model.w * jnp.ones(())), Gain()
+    assert [jitted(model).dtype for _ in range(2)] == [jnp.float32] * 2
+    with jax.enable_x64(True):
+        assert jitted(model).dtype == jnp.float64
+    assert jitted(model).dtype == jnp.float32
+
+
+def test_a_warm_function_keeps_no_module_or_array_alive():
+    jitted, model = om.filter_jit(lambda model, x: model.value(x)), Box(Counter())
+    for _ in range(3):
+        jitted(model, f32(1))
+    child, weight = weakref.ref(model.value), weakref.ref(model.value.w)
+    model.value = None
+    gc.collect()
+    assert (child(), weight()) == (None, None)
+
+
+def test_a_container_read_out_before_a_warm_call_is_just_a_value():
+    model, jitted = Everything(), om.filter_jit(call)
+    for count in range(3):
+        table, taps = model.table, model.taps
+        jitted(model, f32(1))
+        assert (table["p"], taps[0]) == (1 + count, 3 + count)
+
+
+def test_donation_takes_only_what_is_overwritten():
+    model, jitted = Counter(), om.filter_jit(call, donate=True)
+    for count in range(1, 4):
+        before, x = om.state(model), f32(1)
+        jitted(model, x)
+        assert [array.is_deleted() for array in (before["calls"], before["w"], x)] == [1, 0, 0]
+        assert model.calls == count
+
+
+def test_donation_spares_an_array_that_has_come_to_be_held_twice():
+    def bump(pair):
+        pair.left += 1
+
+    pair, jitted = Pair(f32(0), f32(9)), om.filter_jit(bump, donate=True)
+    jitted(pair)
+    jitted(pair)
+    pair.right = pair.left
+    jitted(pair)
+    assert (pair.left, pair.right) == (3, 2)
+
+
+def test_a_plain_forward_rule_that_a_cached_trace_would_keep_is_refused():
+    gain, identity = Gain(), jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda primals, tangents: (primals[0], gain.w * tangents[0]))
+    assert om.filter_grad(identity)(f32(1)) == 2
+    gradient = om.filter_grad(om.filter_jit(lambda x: identity(x)))
+    for _ in range(2):
+        with pytest.raises(om.StructureError, match=r"read a Gain(?s:.*)om\.filter_custom_jvp"):
+            gradient(f32(1))
