@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 import objmod as om
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input
-from objmod.nn.parameters import cast, check_dtype, floating
+from objmod.nn.parameters import check_dtype, floating, ready_for
 
 
 class PReLU(om.Module):
@@ -31,4 +31,4 @@ class PReLU(om.Module):
         check_unstacked(self, self.weight, 1)
         slope = self.weight[0] if self.weight.size == 1 else self.weight
         x = floating(checked_input(self, x, *slope.shape), slope)
-        return jnp.where(x > 0, x, cast(slope, x.dtype) * x)
+        return jnp.where(x > 0, x, ready_for(x, slope) * x)

@@ -13,7 +13,15 @@ from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
 from objmod.nn.checks import check_divides, check_sizes, check_unstacked, checked_input, mismatch
-from objmod.nn.parameters import LECUN_NORMAL, ZEROS, add_bias, cast, floating, weight_and_bias
+from objmod.nn.meshes import out_sharding, spec_of
+from objmod.nn.parameters import (
+    LECUN_NORMAL,
+    ZEROS,
+    add_bias,
+    floating,
+    ready_for,
+    weight_and_bias,
+)
 from objmod.nn.windows import (
     AXIS_NAMES,
     Padding,
@@ -95,15 +103,18 @@ class _Convolution(om.Module):
         """Correlate `kernel` with `x`, once that is spread out by `spacing` and padded."""
         batch, example = x.shape[: -self.spatial_dims - 1], x.shape[-self.spatial_dims - 1 :]
         axes = "DHW"[-self.spatial_dims :]
+        x = x.reshape(math.prod(batch), *example)
+        kernel = ready_for(x, kernel)
         y = jax.lax.conv_general_dilated(
-            x.reshape(math.prod(batch), *example),
-            cast(kernel, x.dtype),
+            x,
+            kernel,
             stride,
             zeros,
             lhs_dilation=spacing,
             rhs_dilation=self.dilation,
             dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
             feature_group_count=self.groups,
+            out_sharding=out_sharding(*spec_of(x)[:-1], spec_of(kernel)[-1]),
         )
         return y.reshape(*batch, *y.shape[1:])
 
@@ -178,7 +189,7 @@ class ConvTranspose(_Convolution):
             raise mismatch(self, expected, tuple(steps.tolist()))
         pairs = padding_for(self.padding, sizes.tolist(), self._extents, self.stride)
         if self.padding == "causal":  # an adjoint runs time backwards, so mirror the padding
-            pairs = (pairs[0][::-1], *pairs[1:])
+            pairs = ((0, self._extents[0] - 1), *pairs[1:])
 
         # The adjoint of padding with zeros is to crop; that of padding with copies is to add up.
         is_cropped = self.padding_mode == "zeros"

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import objmod as om
 from objmod.nn.checks import checked_input, checked_number, is_integer, mismatch
+from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import floating
 
 
@@ -43,5 +44,8 @@ class Dropout(om.Module):
         if self.rate == 1:
             return jnp.zeros_like(x)
         shape = [1 if axis in self.shared_axes else x.shape[axis] for axis in range(-x.ndim, 0)]
-        keep = jax.random.bernoulli(self.rng(), 1 - self.rate, shape)
+        axes = [entry if size > 1 else None for size, entry in zip(shape, spec_of(x), strict=True)]
+        keep = jax.random.bernoulli(
+            self.rng(), 1 - self.rate, shape, out_sharding=out_sharding(*axes)
+        )
         return jnp.where(keep, x / (1 - self.rate), 0)

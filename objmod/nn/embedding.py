@@ -16,7 +16,8 @@ from objmod.nn.checks import (
     is_integer,
     mismatch,
 )
-from objmod.nn.parameters import cast, check_dtype, floating, widened
+from objmod.nn.meshes import gathered, out_sharding, spec_of
+from objmod.nn.parameters import cast, check_dtype, floating, project, widened
 
 
 class Embedding(om.Module):
@@ -61,8 +62,9 @@ class Embedding(om.Module):
         ids = checked_input(self, ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise mismatch(self, "integer ids", describe(ids))
+        table, sharding = gathered(self.weight, ids), out_sharding(*spec_of(ids), None)
         # JAX's own indexing would clamp or wrap a bad id, and so hide it.
-        vectors = self.weight.at[ids].get(mode="fill", wrap_negative_indices=False)
+        vectors = table.at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
         if self.padding_idx is None:
             return vectors
         is_padding = ids[..., None].astype(int) == self.padding_idx
@@ -74,7 +76,7 @@ class Embedding(om.Module):
         """The dot product of `x` with every vector: the logits of a head tied to the table."""
         check_unstacked(self, self.weight, 2)
         x = floating(checked_input(self, x, self.weight.shape[1]), self.weight)
-        return jnp.einsum("...d,nd->...n", x, cast(self.weight, x.dtype))
+        return project(x, self.weight.T)
 
 
 class RotaryEmbedding(om.Module):

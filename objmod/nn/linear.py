@@ -12,7 +12,16 @@ from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input, mismatch
-from objmod.nn.parameters import LECUN_NORMAL, ZEROS, add_bias, cast, floating, weight_and_bias
+from objmod.nn.meshes import out_sharding, spec_of
+from objmod.nn.parameters import (
+    LECUN_NORMAL,
+    ZEROS,
+    add_bias,
+    floating,
+    project,
+    ready_for,
+    weight_and_bias,
+)
 
 
 class Linear(om.Module):
@@ -64,7 +73,7 @@ class Linear(om.Module):
         weight = self.weight
         check_unstacked(self, weight, 2)
         x = floating(checked_input(self, x, weight.shape[0]), weight)
-        return add_bias(x @ cast(weight, x.dtype), self.bias)
+        return add_bias(project(x, weight), self.bias)
 
 
 class Einsum(om.Module):
@@ -131,6 +140,10 @@ class Einsum(om.Module):
         check_unstacked(self, self.weight, len(weights))
         sizes = dict(zip(weights, self.weight.shape, strict=True))
         x = floating(checked_input(self, x, *[sizes.get(a, a) for a in inputs]), self.weight)
-        y = jnp.einsum(f"...{inputs},{weights}->...{outputs}", x, cast(self.weight, x.dtype))
+        weight, batch = ready_for(x, self.weight, len(inputs)), x.ndim - len(inputs)
+        pairs = zip(inputs + weights, spec_of(x)[batch:] + spec_of(weight), strict=True)
+        axes = {label: entry for label, entry in pairs if entry}
+        sharding = out_sharding(*spec_of(x)[:batch], *map(axes.get, outputs))
+        y = jnp.einsum(f"...{inputs},{weights}->...{outputs}", x, weight, out_sharding=sharding)
         shape = [sizes.get(label, 1) for label in outputs]
         return add_bias(y, None if self.bias is None else self.bias.reshape(shape))

@@ -19,7 +19,7 @@ from objmod.nn.checks import (
 )
 from objmod.nn.lazy import Lazy
 from objmod.nn.linear import Linear
-from objmod.nn.parameters import cast, check_dtype, floating, widened
+from objmod.nn.parameters import cast, check_dtype, floating, project, widened
 from objmod.nn.weight_norms import Reparametrized
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class LoRA(om.Module):
     ) -> Inexact[Array, "*batch out_features"]:
         check_unstacked(self, self.down, 2)
         x = floating(checked_input(self, x, self.in_features), self.down)
-        return self.base(x) + self.scale * (x @ cast(self.down, x.dtype) @ cast(self.up, x.dtype))
+        return self.base(x) + self.scale * project(project(x, self.down), self.up)
 
     def merged(self) -> Linear:
         """A copy of `base` with the correction added to its weight. It is still frozen."""
@@ -125,6 +125,7 @@ def add_lora(
         fix = f"Choose among: {', '.join(paths[:8])}{', ...' if len(paths) > 8 else ''}."
         expected = "`where` to match the weight of a Linear inside the model"
         raise mismatch("add_lora", expected, repr(where), fix if paths else "It has none to adapt.")
+    om.replace(model, Linear, lambda layer: layer)  # raise now, if it will, before any is frozen
     adapters = {
         id(layer): LoRA(layer, rank, alpha=alpha, dtype=dtype, key=layer_key)
         for layer, layer_key in zip(chosen, jax.random.split(key, len(chosen)), strict=True)

@@ -19,7 +19,7 @@ from objmod.nn.checks import (
     checked_number,
     mismatch,
 )
-from objmod.nn.parameters import add_bias, cast, check_dtype, floating, widened
+from objmod.nn.parameters import add_bias, cast, check_dtype, floating, ready_for, widened
 
 
 class _Norm(om.Module):
@@ -33,7 +33,8 @@ class _Norm(om.Module):
     def __init__(
         self, features: Any, eps: float, use_weight: bool, use_bias: bool, dtype: DTypeLike
     ):
-        shape = tuple(features) if isinstance(features, Sequence) and features else (features,)
+        is_shape = isinstance(features, Sequence) and len(features) > 0
+        shape: tuple[Any, ...] = tuple(features) if is_shape else (features,)
         for size in shape:
             check_sizes(self, features=size)
         check_dtype(self, dtype)
@@ -59,7 +60,7 @@ class _Norm(om.Module):
         return centered * jax.lax.rsqrt(jnp.square(centered).mean(axes, keepdims=True) + self.eps)
 
     def _scaled(self, y: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
-        y = y if self.weight is None else y * cast(self.weight, y.dtype)
+        y = y if self.weight is None else y * ready_for(y, self.weight, self.weight.ndim)
         return cast(add_bias(y, self.bias), dtype)
 
 

@@ -39,13 +39,13 @@ class NeuralODE(om.Module):
         atol: float = 1e-5,
     ):
         check_callable(self, "field", field)
+        self.field = field
         if isinstance(field, om.Module) and not autonomous:
             try:
-                inspect.signature(field.__call__).bind_partial("y", "t")
+                inspect.signature(self.field.__call__).bind_partial("y", "t")
             except TypeError:
                 received = f"{describe(field)} that takes no t"
                 raise mismatch(self, "a field(y, t)", received, "Pass autonomous=True.") from None
-        self.field = field
         self.autonomous = autonomous
         self.rtol = checked_number(self, "rtol", rtol)
         self.atol = checked_number(self, "atol", atol)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 from objmod.nn.checks import mismatch
+from objmod.nn.meshes import gathered, is_explicit, spec_of
 
 LECUN_NORMAL: Initializer = jax.nn.initializers.lecun_normal()
 ZEROS: Initializer = jax.nn.initializers.zeros
@@ -40,10 +41,29 @@ def widened(x: Shaped[Array, "*shape"]) -> Inexact[Array, "*shape"]:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else floating(x)
 
 
+def ready_for(
+    x: Shaped[Array, "..."], parameter: Shaped[Array, "*shape"], features: int = 1
+) -> Shaped[Array, "*shape"]:
+    """`parameter` in the dtype of `x`, and whole on the devices that divide the batch of `x`.
+
+    `features` is the number of axes of `x` that are not batch axes.
+    """
+    return gathered(cast(parameter, x.dtype), x, features)
+
+
+def project(
+    x: Inexact[Array, "*batch inputs"], weight: Inexact[Array, "inputs outputs"]
+) -> Inexact[Array, "*batch outputs"]:
+    weight = ready_for(x, weight)
+    if not is_explicit():
+        return x @ weight
+    return jnp.matmul(x, weight, out_sharding=jax.P(*spec_of(x)[:-1], spec_of(weight)[-1]))
+
+
 def add_bias(
     y: Inexact[Array, "*shape"], bias: Shaped[Array, "..."] | None
 ) -> Inexact[Array, "*shape"]:
-    return y if bias is None else y + cast(bias, y.dtype)
+    return y if bias is None else y + ready_for(y, bias, bias.ndim)
 
 
 def weight_and_bias(
