@@ -1,0 +1,172 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import objmod as om
+from objmod import nn
+from tests.models import refused
+from tests.nn.helpers import KEY, RANDOM, assert_close, normal, twin
+
+run = om.filter_jit(lambda layer, *inputs, **options: layer(*inputs, **options))
+
+
+def averaging(dropout=0.0, dtype=jnp.float32):
+    """One feature passes straight through, so a query of 0 gives the mean of what it sees."""
+    ones = jax.nn.initializers.ones
+    return nn.MultiheadAttention(1, 1, dropout, dtype=dtype, weight_init=ones, key=KEY)
+
+
+def decoder():
+    return nn.MultiheadAttention(8, 4, num_kv_heads=2, rotary=nn.RotaryEmbedding(), **RANDOM)
+
+
+@pytest.mark.parametrize("dropout", [0, 1e-9])
+@pytest.mark.parametrize(
+    "option",
+    [{"mask": np.array([[False], [True]])}, {"bias": np.array([[-np.inf], [0]], np.float32)}],
+    ids=["mask", "bias"],
+)
+def test_a_query_with_every_key_masked_gathers_zeros(option, dropout):
+    def loss(layer, queries, values):
+        y = layer(queries, values, **option)
+        return y.sum(), y
+
+    step = om.filter_jit(om.filter_grad(loss, (0, 1, 2), has_aux=True))
+    gradients, y = step(averaging(dropout), jnp.zeros((2, 1)), jnp.array([[10.0], [20.0]]))
+    assert_close(y, np.array([[0], [15]]))
+    assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(gradients))
+
+
+def test_dropout_drops_attention_weights():
+    layer, inputs = averaging(0.5), (np.zeros((200, 1)), np.array([[10.0], [20.0]]))
+    assert set(np.ravel(run(layer, *inputs))) == {0, 10, 20, 30}
+    assert set(np.ravel(run(layer.eval(), *inputs))) == {15}
+
+
+def test_masks_with_two_batch_axes_each_reach_their_own_example():
+    layer, x = nn.MultiheadAttention(4, 2, **RANDOM), normal(2, 2, 2, 4)
+    options = {"mask": normal(2, 2, 2, 2) > -1, "key_mask": normal(2, 2, 2, seed=1) > -0.5}
+    options["bias"] = normal(2, 1, 2, 1, 2)
+    together = run(layer, x, **options)
+    for i, j in np.ndindex(2, 2):
+        own = {name: np.asarray(array)[i, j % array.shape[1]] for name, array in options.items()}
+        assert_close(np.asarray(together)[i, j], run(layer, np.asarray(x)[i, j], **own))
+
+
+def test_float16_works_and_float64_is_kept_throughout():
+    values = np.array([[0.0], [1.0], [3.0]])
+    expected = (np.exp(values) * values).sum(keepdims=True) / np.exp(values).sum()
+    half = run(averaging(), np.ones((1, 1), np.float16), values.astype(np.float16))
+    assert half.dtype == jnp.float16
+    assert_close(half, expected, 1e-2)
+    with jax.enable_x64():
+        assert_close(run(averaging(), np.ones((1, 1)), values), expected, 1e-13)
+
+
+def test_rotary_attention_depends_only_on_differences_of_position():
+    layer, x, positions = decoder(), normal(5, 8), np.arange(5)
+    expected = run(layer, x)
+    assert_close(run(layer, x, positions=positions + 7), expected, 1e-4)
+    assert not np.allclose(run(layer, x, positions=positions * 2), expected, atol=1e-2)
+
+
+def test_decoding_with_a_cache_equals_one_causal_call():
+    layer, x = decoder(), normal(2, 6, 8)
+    real = np.arange(6) >= np.array([[0], [1]])  # the second sequence is padded on the left
+    expected = np.asarray(run(layer, x, is_causal=True, key_mask=real))
+    layer.init_cache(6, (2,))
+
+    def step(_, token):
+        return None, layer(token[:, None], key_mask=real)[:, 0]
+
+    for _ in range(2):
+        assert_close(layer(x[:, :3], is_causal=True, key_mask=real), expected[:, :3])
+        assert_close(
+            om.filter_scan(step, None, x[:, 3:].swapaxes(0, 1))[1], expected[:, 3:].swapaxes(0, 1)
+        )
+        assert layer.cache.length == 6
+        layer.cache.length = 0
+    assert list(om.state(layer, om.Buffer)) == ["cache.keys", "cache.values", "cache.length"]
+
+
+def test_mapped_caches_may_have_different_lengths():
+    def build(length):
+        layer = averaging()
+        layer.init_cache(4)
+        layer.cache.length = length
+        return layer
+
+    layers = om.filter_vmap(build)(jnp.array([0, 2]))
+    ys = om.filter_jit(om.filter_vmap(lambda layer: layer(jnp.ones((1, 1)))))(layers)
+    assert_close(np.ravel(ys), np.array([1, np.e / (np.e + 2)]))
+    assert layers.cache.length.tolist() == [1, 3]
+
+
+def test_a_cache_may_be_stored_in_another_dtype():
+    layer = averaging()
+    layer.init_cache(2, dtype=jnp.bfloat16)
+    assert run(layer, np.ones((1, 1))).dtype == jnp.float32
+    assert layer.cache.keys.dtype == jnp.bfloat16
+
+
+@pytest.fixture
+def nearly_full():
+    layer = averaging()
+    layer.init_cache(3)
+    layer(np.ones((2, 1)))
+    return layer
+
+
+def test_overrunning_the_cache_raises_and_changes_nothing(nearly_full):
+    with refused(ValueError, "at most 3 positions", "2 after 2", "init_cache", keeps=nearly_full):
+        nearly_full(np.ones((2, 1)))
+    with refused(ValueError, "at most 3 positions", "received 4", keeps=nearly_full):
+        run(nearly_full, np.ones((4, 1)))
+    nearly_full.cache.length = -1
+    with refused(ValueError, "1 after -1", keeps=nearly_full):
+        nearly_full(np.ones((1, 1)))
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda layer, x: [run(layer, x) for _ in range(2)],
+        lambda layer, x: om.filter_scan(lambda y, _: (layer(y), None), x, length=2),
+    ],
+    ids=["jit", "scan"],
+)
+def test_overrunning_the_cache_when_compiled_raises(nearly_full, twice):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="at most 3 positions"):
+        jax.block_until_ready(twice(nearly_full, jnp.ones((1, 1))))
+
+
+def test_a_bad_call_leaves_the_cache_as_it_was(nearly_full):
+    x = np.ones((1, 1))
+    with refused(ValueError, "batch shape of its cache, ()", "(2,)", keeps=nearly_full):
+        nearly_full(np.ones((2, 1, 1)))
+    with refused(ValueError, "self-attention", keeps=nearly_full):
+        nearly_full(x, x.copy())
+    with refused(ValueError, "key_mask of shape (3,)", keeps=nearly_full):
+        nearly_full(x, key_mask=np.ones(1, bool))
+    with refused(ValueError, "batch_shape", "received 2", keeps=nearly_full):
+        nearly_full.init_cache(4, 2)
+
+
+def test_the_blocks_of_a_stack_each_get_a_cache_even_through_adapters():
+    stack = nn.Stack(lambda key: nn.MultiheadAttention(4, 2, key=key), 3, key=KEY)
+    model, x = nn.add_lora(twin(stack), 2, key=KEY), normal(3, 4)
+    model.blocks.init_cache(3)
+    assert model.blocks.cache.keys.shape == (3, 3, 2, 2)
+    steps = [run(model, token[None]) for token in x]
+    assert_close(np.concatenate(steps), run(stack, x, is_causal=True))
+
+
+def test_a_cache_works_on_each_device_of_a_mesh():
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
+    layer, x = averaging(), normal(2, 1, 1)
+    layer.init_cache(2, (2,))
+    with jax.set_mesh(mesh):
+        om.shard(layer, mesh, {("cache.keys", "cache.values"): jax.P("data"), ...: jax.P()})
+        assert_close(run(layer, jax.device_put(x, jax.P("data"))), x)
+        assert layer.cache.keys.sharding.spec[0] == "data"
