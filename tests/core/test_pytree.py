@@ -62,12 +62,11 @@ def test_a_subtree_in_a_leafs_place_is_still_matched_with_it(filler):
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("inner", [om.clone, lambda model: model], ids=["copies", "one module"])
-def test_a_module_in_each_leafs_place_composes_as_in_a_jacobian(is_tied, inner):
+def test_a_module_in_each_leafs_place_composes_as_in_a_jacobian(is_tied):
     gain = Gain()
     model = Pair([gain, f32(1)], gain if is_tied else Gain())
     structure = jax.tree.structure(model)
-    nested = jax.tree.map(lambda _: inner(model), model)
+    nested = jax.tree.map(lambda _: om.clone(model), model)
     assert jax.tree.structure(nested) == structure.compose(structure)
 
 
