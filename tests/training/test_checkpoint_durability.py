@@ -54,6 +54,8 @@ def save_in_child(path, step=None, seconds=None):
             om.save(path, generation(number))
         os._exit(0)
     if seconds:
+        while len(os.listdir(os.path.dirname(path))) < 2:  # until a save is under way
+            time.sleep(0.0001)
         time.sleep(seconds)
         os.kill(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -64,7 +66,7 @@ for step in itertools.count():
     if save_in_child(f"{sys.argv[1]}/step/{step}/model", step=step) != -signal.SIGKILL:
         break
 for moment in range(1, 21):
-    save_in_child(f"{sys.argv[1]}/time/{moment}/model", seconds=moment * 0.003)
+    save_in_child(f"{sys.argv[1]}/time/{moment}/model", seconds=moment * 0.001)
 """
 
 

@@ -31,7 +31,8 @@ def _workers_compile_quickly(monkeypatch):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 def test_the_example_trains_checkpoints_and_resumes_as_one_device_would(tmp_path, capfd):
     distributed.main(["--quick", "--out", str(tmp_path)])
-    reports = re.findall(r"([a-z-]+), step (\d+): loss (\S+)", capfd.readouterr().out)
+    pattern = rf"({'|'.join(distributed.PLANS)}), step (\d+): loss ([\d.]+)"
+    reports = re.findall(pattern, capfd.readouterr().out)
     assert [(plan, int(step)) for plan, step, _ in reports] == [
         ("fully-sharded", 5),
         ("fully-sharded", 10),

@@ -278,7 +278,7 @@ def test_a_write_that_differs_between_devices_raises(mesh, x):
 
 def test_a_write_that_differs_along_another_axis_raises(mesh):
     model = om.shard(Total(X), mesh, {...: P("x")})
-    with refused(om.MutationError, "Total.total", "'y'", keeps=model):
+    with refused(om.MutationError, "Total.total", "every mesh axis", keeps=model):
         over_x(lambda m: m(jax.lax.axis_index("y")) is None)(model)
 
 

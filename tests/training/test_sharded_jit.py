@@ -64,7 +64,7 @@ def test_in_shardings_decide_the_types_on_explicit_axes():
 
 def test_an_array_in_another_place_than_in_shardings_says_raises(mesh):
     model = om.shard(Total(X), mesh, {...: P("y")})
-    with refused(ValueError, "total", keeps=model):
+    with refused(ValueError, "does not match the sharding", keeps=model):
         om.filter_jit(lambda model: model(1), in_shardings=P("x"))(model)
 
 
@@ -87,8 +87,11 @@ def test_out_shardings_leave_what_is_written_alone(mesh):
 
 def test_out_shardings_for_a_module_that_is_passed_through(mesh):
     model = om.shard(Box(X), mesh, {...: P()})
-    with refused(om.StructureError, "out_shardings", "om.shard", keeps=model):
-        om.filter_jit(lambda model: model, out_shardings=P("x"))(model)
+    run = om.filter_jit(lambda model: model, out_shardings=P("x"))
+    for _ in range(2):
+        assert run(model) is model
+        assert_placed(model.value, mesh, P("x"))
+    assert_close(model.value, X)
 
 
 def test_a_warm_function_follows_a_model_to_its_new_place(mesh):

@@ -8,7 +8,7 @@ is no way out, because JAX then refuses any key that was made under the Explicit
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend.core import Jaxpr
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from objmod.transforms.staging import replay
@@ -40,7 +40,7 @@ def _relaxed(param: Any) -> Any:
         return tuple(map(_relaxed, param))
     if isinstance(param, NamedSharding) and param.mesh.explicit_axes:
         return NamedSharding(auto_mesh(param.mesh), PartitionSpec())
-    if isinstance(param, ClosedJaxpr):
+    if hasattr(param, "consts"):  # a closed jaxpr, which before JAX 0.12 has a class of its own
         return _retraced(param.jaxpr, param.consts)
     if isinstance(param, Jaxpr):
         return _retraced(param, []).jaxpr

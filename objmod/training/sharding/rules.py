@@ -1,10 +1,8 @@
 """From `{filter: PartitionSpec}` rules to a spec for each array."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from objmod.core.errors import BadTypeError, BadValueError
@@ -14,6 +12,7 @@ from objmod.core.paths import Layout
 from objmod.core.traces import EAGER, current_trace
 from objmod.training.placement import listing
 from objmod.training.sharding.optimizers import NO_MODEL, parameters_followed
+from objmod.transforms.shard_map import misfit
 
 Rules: TypeAlias = Mapping[Any, PartitionSpec]
 
@@ -43,9 +42,9 @@ def specs_for(flat: Flat, layout: Layout, mesh: Mesh, rules: Rules) -> list[Part
     """The spec of each array, by index. Raises, listing all that cannot be so placed."""
     specs = _choose(flat, layout, rules)
     problems = [
-        f"{layout.paths[index]}: {specs[index]} for {describe(flat.arrays[index])} {misfit}"
+        f"{layout.paths[index]}: {specs[index]} for {describe(flat.arrays[index])} {reason}"
         for index in layout.order
-        if (misfit := _misfit(flat.arrays[index], specs[index], mesh))
+        if (reason := misfit(flat.arrays[index], specs[index], mesh))
     ]
     if problems:
         heading = f"The rules do not fit the mesh {dict(mesh.shape)}:"
@@ -89,18 +88,3 @@ def _like(array: Any, param: Any, spec: PartitionSpec) -> PartitionSpec:
     if extra < 0 or array.shape[extra:] != param.shape:
         return _WHOLE
     return PartitionSpec(*[None] * extra, *spec)
-
-
-def _misfit(array: Any, spec: PartitionSpec, mesh: Mesh) -> str | None:
-    names = jax.tree.leaves(tuple(spec))
-    if unknown := [name for name in names if name not in mesh.shape]:
-        return f"names {unknown[0]!r}, which is not an axis of the mesh"
-    if len(set(names)) < len(names):
-        return "uses a mesh axis twice"
-    if len(spec) > array.ndim:
-        return "has too many entries"
-    for size, entry in zip(array.shape, spec, strict=False):
-        parts = math.prod(mesh.shape[name] for name in jax.tree.leaves(entry))
-        if size % parts:
-            return f"does not divide {size} evenly by {parts}"
-    return None
