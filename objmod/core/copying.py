@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from objmod.core.graph import fill, flatten, unflatten
-from objmod.core.node import Fields, Node, blank
+from objmod.core.node import Fields, Node, blank, values_of
 from objmod.core.scope import fields_of, here
 from objmod.core.state import copy_array
 from objmod.core.tree import map_leaves
@@ -64,7 +64,7 @@ def same_module(module: Node) -> Node:
 
 def fill_modules(root: Node, contents: list[tuple[Node, Fields]]) -> None:
     for module, fields in contents:
-        module.__dict__.update(fields)
+        module._objmod_values.update(fields)
 
 
 def reduce(root: Node) -> Any:
@@ -92,4 +92,4 @@ def deep_copy(root: Node, memo: dict[int, Any]) -> Node:
     copies = [new_module(type(module)) for module in flat.modules]
     memo.update(zip(map(id, flat.modules), copies, strict=True))
     kept = [memo[id(module)] for module in flat.kept]
-    return fill(flat.graph, map(copy_array, flat.arrays), kept, copies, map(vars, copies))
+    return fill(flat.graph, map(copy_array, flat.arrays), kept, copies, map(values_of, copies))

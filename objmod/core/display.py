@@ -35,7 +35,7 @@ def _fields(module: Node) -> Fields:
     try:
         return fields_of(module)
     except ObjmodError:  # an escaped tracer, or a scope that may not reach this module
-        return vars(module)
+        return module._objmod_values
 
 
 def _shown_fields(module: Node) -> Fields:

@@ -61,7 +61,7 @@ class FieldDescriptor:
             return self.declared.default
         scope = local.scope
         try:
-            value = (module.__dict__ if scope is None else scope.read(module))[self.name]
+            value = (module._objmod_values if scope is None else scope.read(module))[self.name]
         except KeyError:
             return self.set_default(module)
         if type(value) is Hidden:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from objmod.core.errors import BadTypeError
-from objmod.core.node import MARKS, Fields, Node, blank, label
+from objmod.core.node import MARKS, Fields, Node, blank, label, values_of
 from objmod.core.scope import Hidden, fields_of, here, write_all
 from objmod.core.static import Identity, Refused, argument_key, stored_key
 from objmod.core.tree import (
@@ -164,7 +164,7 @@ def flatten(root: Any, keep: Callable[[Node], bool] | None = None) -> Flat:
 def unflatten(graph: GraphDef, arrays: Iterable[Any], kept: Sequence[Node] = ()) -> Any:
     home = here()
     modules = [blank(cls, home) for cls, _, _ in graph.key[1]]
-    return fill(graph, arrays, kept, modules, map(vars, modules))
+    return fill(graph, arrays, kept, modules, map(values_of, modules))
 
 
 def fill(

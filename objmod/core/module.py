@@ -13,7 +13,7 @@ from objmod.core.errors import BadTypeError
 from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, buffer, field, undeclared
 from objmod.core.modes import set_training
 from objmod.core.node import MARKS, Node, blank
-from objmod.core.scope import here
+from objmod.core.scope import fields_of, here
 
 
 class _Constructing(threading.local):
@@ -71,6 +71,10 @@ class Module(Node, metaclass=_ModuleMeta):
             if not is_declared and not hasattr(getattr(type(self), name, None), "__set__"):
                 raise undeclared(self, name, value)
             object.__setattr__(self, name, value)
+
+        @property
+        def __dict__(self) -> dict[str, Any]:
+            return fields_of(self)  # or `vars(module)` would bake old weights into a trace
 
     def __hash__(self) -> NoReturn:
         raise TypeError(
@@ -167,7 +171,7 @@ def _initialize(module: Any, args: Any, kwargs: Any) -> None:
             module.__post_init__()
     finally:
         awaiting.discard(id(module))
-    fields = module.__dict__
+    fields = module._objmod_values
     for name in cls._objmod_fields:
         # Reading sets a default or raises; inserting anew puts the fields in declaration order.
         getattr(module, name)

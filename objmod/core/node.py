@@ -6,6 +6,7 @@ belong to the instance rather than the class. Its *home* is where it was made.
 
 import dataclasses
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from objmod.core.kinds import Kind
@@ -39,11 +40,14 @@ class Node:
     __slots__ = ("__dict__", "__weakref__", "_objmod_home")
 
     _objmod_home: Home
+    _objmod_values: Fields  # the real `__dict__`, whatever scope is open
     _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
     _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
 
 
+Node._objmod_values = vars(Node)["__dict__"]
+values_of = attrgetter("_objmod_values")
 _set_home = vars(Node)["_objmod_home"].__set__
 
 

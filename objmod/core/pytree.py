@@ -143,7 +143,7 @@ def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Any]:
 def _unflatten(cls: type[Node], meta: Any, children: Iterable[Any]) -> Node:
     names, patterns, statics, tied = meta
     module = blank(cls, here(is_copy=True))
-    fields = module.__dict__
+    fields = module._objmod_values
     if not statics and array_types.issuperset(map(type, children)):
         fields.update(zip(names, children, strict=True))
         return module

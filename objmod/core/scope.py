@@ -139,10 +139,12 @@ class Scope:
                 )
             traces.note_read(trace, owner)
         if self.made(module):
-            return module.__dict__
+            return module._objmod_values
         if id(module) not in self.overlays:
             parent = self.parent
-            outer = parent._own_fields(module, self.outer_trace) if parent else module.__dict__
+            outer = (
+                parent._own_fields(module, self.outer_trace) if parent else module._objmod_values
+            )
             with set_current_trace(self.outer_trace):
                 refuse_escaped_fields(module, outer)
             fields = _copy_fields(module, outer)
@@ -193,7 +195,7 @@ def here(is_copy: bool = False) -> Home:
 
 def fields_of(module: Node) -> Fields:
     scope = local.scope
-    return module.__dict__ if scope is None else scope.read(module)
+    return module._objmod_values if scope is None else scope.read(module)
 
 
 def writable_fields(module: Node, name: str) -> Fields:
@@ -201,7 +203,7 @@ def writable_fields(module: Node, name: str) -> Fields:
     scope, trace = local.scope, current_trace()
     if scope is None:
         if trace is EAGER or trace is module._objmod_home.trace():
-            return module.__dict__
+            return module._objmod_values
     else:
         while id(module) in scope.aliases:
             scope.touched[id(module)] = module

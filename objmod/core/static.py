@@ -144,6 +144,8 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
         return cls, [value.func, value.args, value.keywords]
     if isinstance(value, tuple | list | dict) and len(value) <= _LONGEST_COMPARED:
         return cls, [*value, *value.values()] if isinstance(value, dict) else list(value)
+    if cls is slice:  # not hashable before Python 3.12
+        return cls, [value.start, value.stop, value.step]
     if isinstance(value, frozenset):
         return (cls, frozenset(map(argument_key, value))), []
     if _is_frozen_dataclass(value):
@@ -193,8 +195,8 @@ def _refuse_bags(value: Any) -> None:
         )
     if isinstance(value, tuple | frozenset):
         parts = list(value)
-    elif _is_frozen_dataclass(value):
-        parts = _field_values(value)
+    elif type(value) is slice or _is_frozen_dataclass(value):
+        parts = _parts(value, True)[1]
     elif isinstance(value, MethodType) and not is_library(type(value.__self__).__module__):
         parts = [value.__self__]
     elif _cannot_change(value):

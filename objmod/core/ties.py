@@ -90,7 +90,7 @@ def _cut(root: Node, is_closed: Callable[[str], bool]) -> tuple[Fields, dict[str
             return child
         lost_updates.note_handed_on([child])
         copy = blank(type(child), here())
-        copy.__dict__.update(fields_of(child) | changed)
+        copy._objmod_values.update(fields_of(child) | changed)
         return copy
 
     return fields_of(root) | _swap_links(root, "", swap), ties
@@ -123,7 +123,7 @@ def relink(root: Node) -> None:
     def enter(module: Node, path: str) -> None:
         entered.add(id(module))
         # Only the copies made by `untie` hold ties, so no module of the user's is written.
-        module.__dict__.update(_swap_links(module, path, swap))
+        module._objmod_values.update(_swap_links(module, path, swap))
 
     def swap(child: Any, path: str) -> Any:
         if isinstance(child, Tie):

@@ -1,7 +1,7 @@
 """Giving each array of an argument or result its own axis or sharding."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from objmod.core.errors import BadTypeError, BadValueError, StructureError
@@ -35,7 +35,7 @@ def _axes_of(spec: Node) -> Axes:
     found = {
         path: leaf
         for node, module in enumerate(flat.modules)
-        for name, value in vars(module).items()
+        for name, value in module._objmod_values.items()
         for path, leaf in leaves_with_paths(value, join(prefixes[node], name))
         if not isinstance(leaf, Node)
     }
@@ -65,6 +65,11 @@ def entries(spec: Any, tree: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
         )
     for key, part in parts.items():
         yield from entries(specs[key], part, join(path, key))
+
+
+def for_each_argument(spec: Any, args: Sequence[Any]) -> Any:
+    """One `Axes` for all the arguments applies to each, so that its paths start there."""
+    return (spec,) * len(args) if isinstance(spec, Axes | Node) else spec
 
 
 class Assignment:

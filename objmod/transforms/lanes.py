@@ -15,7 +15,7 @@ from objmod.core.node import Fields, Node
 from objmod.core.paths import layout_of, refuse_escaped
 from objmod.core.rng import Rng, fork
 from objmod.core.scope import Scope
-from objmod.transforms.axes import Assignment
+from objmod.transforms.axes import Assignment, for_each_argument
 from objmod.transforms.lift import Finished, finish, is_outside, original, stand_in, where
 
 
@@ -61,7 +61,8 @@ class LaneScope(Scope, abc.ABC):
         return flat, {i: p for i, p in enumerate(given.for_slots(flat.slots())) if p is not None}
 
     def _assign(self, args: Any, kwargs: Any, keep: Any = None) -> Assignment:
-        parts = [(self.in_tree, args, f"in_{self.option}"), (0, kwargs, "keywords")]
+        in_tree = for_each_argument(self.in_tree, args)
+        parts = [(in_tree, args, f"in_{self.option}"), (0, kwargs, "keywords")]
         return Assignment(parts[: 1 + bool(kwargs)], keep, self.placement)
 
     def call(

@@ -67,7 +67,7 @@ class Outcome(NamedTuple):
         result, patches = unflatten(self.graph, arrays[:count], self.kept)
         writes = slot_writes(self.updated, arrays[count:])
         for module, patch in zip(self.patched, patches, strict=True):
-            writes += [(module, name, value) for name, value in vars(patch).items()]
+            writes += [(module, name, value) for name, value in patch._objmod_values.items()]
         if any_escaped(arrays):
             for module, name, value in writes:
                 refuse_escaped_fields(module, {name: value})
@@ -149,7 +149,7 @@ def finish(scope: Scope, result: Any) -> Finished:
         if rewritten:
             patched.append(overlay.module)
             patches.append(blank(type(overlay.module), here()))
-            vars(patches[-1]).update(rewritten)
+            patches[-1]._objmod_values.update(rewritten)
     flat = flatten((result, patches), keep=lambda module: is_outside(scope, module))
     refuse_escaped(flat)
     outcome = Outcome(flat.graph, [original(scope, m) for m in flat.kept], patched, updated)
@@ -176,12 +176,14 @@ def stand_in(scope: Scope, flat: Flat, replaced: Mapping[int, Any], role: str) -
     above = {node: flat.modules[node] for node in sorted(layout.above(hidden))}
     copies = {n: blank(type(m), home._replace(original=weakref.ref(m))) for n, m in above.items()}
     modules = [copies.get(node, module) for node, module in enumerate(flat.modules)]
-    targets = [vars(copies[node]) if node in copies else {} for node in range(len(modules))]
+    targets = [
+        copies[node]._objmod_values if node in copies else {} for node in range(len(modules))
+    ]
     arrays = [replaced.get(index, array) for index, array in enumerate(flat.arrays)]
     root = fill(flat.graph, arrays, flat.kept, modules, targets)
     originals = {id(copy): flat.modules[node] for node, copy in copies.items()}
     for node, copy in copies.items():
-        scope.track(copy, flat.modules[node], vars(copy))
+        scope.track(copy, flat.modules[node], copy._objmod_values)
         scope.aliases[id(flat.modules[node])] = Alias(copy, hidden.get(node, {}), originals)
     return root
 

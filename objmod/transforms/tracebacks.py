@@ -75,7 +75,9 @@ def _path_to(target: Node, frames: list[FrameType]) -> str | None:
                 return path
             if id(module) not in seen:
                 seen.add(id(module))
-                fields = [f for f in vars(module).items() if f[0] not in module._objmod_opaque]
+                fields = [
+                    f for f in module._objmod_values.items() if f[0] not in module._objmod_opaque
+                ]
                 below = [x for key, value in fields for x in _modules_in(value, join(path, key))]
                 pending += reversed(below)
     return None

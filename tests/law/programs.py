@@ -24,7 +24,7 @@ RESHAPES = [
     "{u}.taps.append({u}.total / 3)",
     "{u}.table['c'] = {u}.total / 5",
 ]
-EDITS = [*PARAMETER_USES[2:], *STEADY_WRITES, *RESHAPES, "{u}.freeze()"]
+EDITS = [*PARAMETER_USES[2:], *STEADY_WRITES, *RESHAPES, *["{u}.scale += 1"] * 3, "{u}.freeze()"]
 
 GRADIENT = "x = squash(x + dx + weigh(dm))"
 # {u} is a unit, {f} and {g} are functions, {stack} is a stacked unit, and {jit} is long-lived.
@@ -172,13 +172,16 @@ class Writer:
 
     def calls(self):
         """One transformed step, called several times, on several units, with edits in between."""
-        name = self.pick(NAMES)
+        name = "jit" if self.one_in(4) else self.pick(NAMES)
         steps = [self.transform((), name)]
         first = self.pick(range(UNITS))
         calls = [(0, first)] * (2 if name in JITS else 1)
         for _ in range(2 if name in JITS else self.pick([0, 1])):
-            steps.append(self.pick(EDITS).format(u=self.unit(())))
-            calls += [(len(steps) - 1, first), (0, self.pick([first, first, *range(UNITS)]))]
+            units = self.pick(["closed0, closed1, closed2", self.unit(())])
+            steps.append(f"for unit in [{units}]:\n    {self.pick(EDITS).format(u='unit')}")
+            calls += [(len(steps) - 1, first), (0, first)]
+        if self.one_in(2):
+            calls.append((0, self.pick(range(UNITS))))
         for number, step in enumerate(steps):
             body = textwrap.indent(f"{step}\nreturn x", "    ")
             self.long_lived.append(f"def step{number}(m0, x):\n{body}\n")

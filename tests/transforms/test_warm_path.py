@@ -177,6 +177,25 @@ def test_a_captured_modules_changes_are_seen():
     assert [*found, jitted(f32(1))] == [3, 3, 4, 5, 6, 8]
 
 
+def test_an_edit_to_a_captured_list_or_dict_of_modules_is_seen():
+    two, three = Gain(2), Gain(3)
+    layers, heads = [two], {"main": two}
+    jitted = om.filter_jit(lambda x: heads["main"](sum(layer(x) for layer in layers)))
+    found = [jitted(f32(1)), jitted(f32(1))]
+    layers.append(three)
+    found += [jitted(f32(1)), jitted(f32(1))]
+    heads["main"] = three
+    assert [*found, jitted(f32(1))] == [4, 4, 10, 10, 15]
+
+
+def test_a_field_read_through_vars_is_not_baked_in():
+    gain = Gain(2)
+    jitted = om.filter_jit(lambda: vars(gain)["w"] * 1)
+    assert jitted() == 2
+    gain.w = f32(5)
+    assert jitted() == 5
+
+
 def test_changed_arguments_are_seen():
     jitted = om.filter_jit(lambda model, x, power=1: model(x) ** power)
     two, three, x = Gain(2), Gain(3), f32(1)

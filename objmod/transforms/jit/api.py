@@ -17,7 +17,7 @@ from objmod.core.scope import Scope, local
 from objmod.core.static import Identity, argument_key
 from objmod.core.traces import EAGER, context_key, current_trace
 from objmod.core.tree import Leaves, build, is_array, leaves_with_paths
-from objmod.transforms.axes import Assignment
+from objmod.transforms.axes import Assignment, for_each_argument
 from objmod.transforms.jit.cache import Cache, cache_for
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.plans import MISS, plans, remember, signature
@@ -101,7 +101,7 @@ class _Function:
         """Give the entry its shardings. A slot that has one keeps it when it is written."""
         parts = [
             (None, self.leaves.arrays, ""),
-            (self.options["in_shardings"], args, "in_shardings"),
+            (for_each_argument(self.options["in_shardings"], args), args, "in_shardings"),
         ]
         given = Assignment(parts).for_slots(call.slots())
         for index, number in enumerate(entry.updated, len(outputs) - len(entry.updated)):

@@ -33,6 +33,7 @@ from objmod.core.tree import (
     open_container,
 )
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
+from objmod.transforms.jit.routes import holds_modules
 
 Picker: TypeAlias = Callable[[Any], Sequence[Any]]
 
@@ -150,7 +151,8 @@ def _loose(fields: Fields, name: str) -> _Nest:
 
 class Plan:
     def __init__(self, key: Hashable, entry: Entry, call: Call, donate: bool, named: list[Any]):
-        self._views: list[Any] = [vars(module).values() for module in call.modules]
+        self._views: list[Any] = [module._objmod_values.values() for module in call.modules]
+        self._views += [view for x in filter(holds_modules, named) for view in _views(x) or ()]
         self._loose: list[_Nest] = []
         self._settings: list[tuple[Fields, str, Any]] = []
         self._suspect: tuple[Fields, str, Any] = {}, "", None
@@ -183,7 +185,7 @@ class Plan:
         statics: list[int] = []
         sources: list[int | _Nest] = []
         for position, (module, name, spec) in enumerate(declared):
-            fields, count = vars(module), count_arrays(spec)
+            fields, count = module._objmod_values, count_arrays(spec)
             views = None if count else [] if name in module._objmod_opaque else _views(fields[name])
             if spec is ARRAY:
                 sources.append(position)
@@ -213,7 +215,7 @@ class Plan:
             if isinstance(source, _Nest):
                 source.written[slot.position] = output
             else:
-                self._written_fields.append(vars(modules[slot.module]))
+                self._written_fields.append(modules[slot.module]._objmod_values)
                 self._written_names.append(slot.field)
                 direct.append(output)
         self._pick_written = _picker(direct)

@@ -74,9 +74,11 @@ def variable_key(value: Any) -> Hashable:
     if type(value) is tuple:
         return tuple(map(variable_key, value))
     # A list or dict cannot be referred to weakly, and a key must not keep modules alive.
-    if type(value) in (list, dict) and any(isinstance(x, Node) for x in leaves_of(value)):
-        return argument_key(value)
-    return Identity(value)
+    return argument_key(value) if holds_modules(value) else Identity(value)
+
+
+def holds_modules(value: Any) -> bool:
+    return type(value) in (list, dict) and any(isinstance(x, Node) for x in leaves_of(value))
 
 
 def reachable_modules(roots: Iterable[Any]) -> dict[int, Node]:
