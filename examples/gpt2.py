@@ -21,7 +21,7 @@ import objmod as om
 from objmod import nn
 
 MODEL = "distilbert/distilgpt2"
-PROMPT = "The lighthouse keeper"
+PROMPT = "The lighthouse keeper counted"
 STORY = (
     "The lighthouse keeper counted the ships each night, and wrote their names in a green book. "
     "When the fog came in, she read the names aloud until morning."

@@ -116,9 +116,9 @@ def preprocess(image: Image.Image) -> Float[np.ndarray, "224 224 3"]:
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", nargs="?", help="a picture; by default scikit-learn's flower")
+    parser.add_argument("image", nargs="?", help="a picture; by default one of scikit-learn's")
     path = parser.parse_args(argv).image
-    image = Image.open(path) if path else Image.fromarray(load_sample_image("flower.jpg"))
+    image = Image.open(path) if path else Image.fromarray(load_sample_image("china.jpg"))
 
     model, labels = load()
     probabilities = np.asarray(jax.nn.softmax(om.filter_jit(model)(preprocess(image))))

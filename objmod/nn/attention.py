@@ -232,9 +232,10 @@ class MultiheadAttention(om.Module):
         allowed: Bool[Array, "..."] | None,
     ) -> Float[Array, "*batch queries heads head_dim"]:
         batch = q.shape[:-3]
-        # JAX's attention has no dropout, and takes the softmax of float64 in float32.
+        # JAX's attention has no dropout, takes the softmax of float64 in float32, and asks for a
+        # float16 product that some backends lack.
         is_dropping = self.dropout is not None and getattr(self.dropout, "training", True)
-        if is_dropping or q.dtype == jnp.float64:
+        if is_dropping or q.dtype in (jnp.float16, jnp.float64):
             k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
             logits = jnp.einsum("...qhd,...khd->...hqk", widened(q), widened(k))
             logits = logits / math.sqrt(self.head_dim) + (0 if bias is None else bias)

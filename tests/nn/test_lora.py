@@ -29,7 +29,8 @@ def test_adapters_change_no_output_train_alone_and_merge_back(model):
     before, weights = model(X), om.state(model)
     assert nn.add_lora(model, 2, alpha=6, key=KEY) is model
     assert len(adapted_paths(model)) == 4
-    assert_close(model(X), before, 0)
+    assert_close(model[0](X), linear()(X), 0)
+    assert_close(model(X), before, 1e-6)  # XLA may round the stack's new program otherwise
     assert list(om.state(model, om.Param)) == list(om.state(model, nn.LoRAParam))
     start, optimizer = om.state(model, om.Param), om.Optimizer(model, optax.adamw(0.01))
 

@@ -89,4 +89,4 @@ def test_resnet_logits():
 
 def test_resnet_main(capsys):
     resnet.main([])
-    assert "daisy" in capsys.readouterr().out
+    assert capsys.readouterr().out.splitlines()[0].endswith("palace")
