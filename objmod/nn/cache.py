@@ -1,14 +1,18 @@
 """The keys and values that attention keeps between the steps of decoding."""
 
-import equinox as eqx
+import functools
+
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 import objmod as om
 from objmod.nn.checks import check_shape, check_unstacked, mismatch
 from objmod.nn.parameters import cast
+
+_FIX = "Call init_cache with a larger max_length, or start again with `cache.length = 0`."
 
 
 class KeyValueCache(om.Module):
@@ -39,18 +43,39 @@ class KeyValueCache(om.Module):
         new, start = keys.shape[-3], self.length
         for name, array in ("keys", keys), ("values", values):
             check_shape(self, name, array, (*self.keys.shape[:-3], new, *self.keys.shape[-2:]))
-        room = f"at most {self.max_length} positions"
-        fix = "Call init_cache with a larger max_length, or start again with `cache.length = 0`."
-        is_known = not isinstance(start, jax.core.Tracer)
-        if new > self.max_length or (is_known and not 0 <= int(start) <= self.max_length - new):
-            raise mismatch(self, room, f"{new} after {int(start)}" if is_known else new, fix)
-        if not is_known:
-            # XLA would move an update that overruns back inside, over earlier positions.
-            overruns = (start < 0) | (start + new > self.max_length)
-            message = str(mismatch(self, room, "more", fix))
-            start = eqx.error_if(start, overruns, message, on_error="raise")
+        # XLA would move an update that overruns back inside, over earlier positions.
+        if not isinstance(start, jax.core.Tracer):
+            _refuse_overrun(np.asarray(start), new, self.max_length)
+        elif new > self.max_length:
+            raise mismatch(self, f"at most {self.max_length} positions", new, _FIX)
+        else:
+            start = _checked_at_run_time(start, new, self.max_length)
         self.keys, self.values = (
             jax.lax.dynamic_update_slice_in_dim(old, cast(added, old.dtype), start, old.ndim - 3)
             for old, added in ((self.keys, keys), (self.values, values))
         )
         self.length = start + jnp.asarray(new, start.dtype)
+
+
+def _refuse_overrun(start: np.ndarray, new: int, max_length: int) -> np.ndarray:
+    if not 0 <= start <= max_length - new:
+        raise mismatch(
+            "KeyValueCache", f"at most {max_length} positions", f"{new} after {start}", _FIX
+        )
+    return start
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _checked_at_run_time(start: Int[Array, ""], new: int, max_length: int) -> Int[Array, ""]:
+    """`start`, by way of the host only if it overruns. `eqx.error_if` would leak a tracer."""
+
+    def on_host() -> Int[Array, ""]:
+        result = jax.pure_callback(
+            lambda start: _refuse_overrun(np.asarray(start), new, max_length),
+            jax.ShapeDtypeStruct((), start.dtype),
+            start,
+            vmap_method="sequential",
+        )
+        return jnp.minimum(start, result)  # both branches must vary over the same mesh axes
+
+    return jax.lax.cond((start < 0) | (start > max_length - new), on_host, lambda: start)

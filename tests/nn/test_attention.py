@@ -101,6 +101,8 @@ def test_mapped_caches_may_have_different_lengths():
     ys = om.filter_jit(om.filter_vmap(lambda layer: layer(jnp.ones((1, 1)))))(layers)
     assert_close(np.ravel(ys), np.array([1, np.e / (np.e + 2)]))
     assert layers.cache.length.tolist() == [1, 3]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="2 after 3"):
+        jax.block_until_ready(om.filter_vmap(lambda layer: layer(jnp.ones((2, 1))))(layers))
 
 
 def test_a_cache_may_be_stored_in_another_dtype():
@@ -170,3 +172,7 @@ def test_a_cache_works_on_each_device_of_a_mesh():
         om.shard(layer, mesh, {("cache.keys", "cache.values"): jax.P("data"), ...: jax.P()})
         assert_close(run(layer, jax.device_put(x, jax.P("data"))), x)
         assert layer.cache.keys.sharding.spec[0] == "data"
+        specs = om.Axes({("cache.keys", "cache.values"): jax.P("data"), ...: jax.P()})
+        mapped = om.filter_shard_map(run, in_specs=(specs, jax.P("data")), out_specs=jax.P("data"))
+        assert_close(om.filter_jit(mapped)(layer, jax.device_put(x, jax.P("data"))), x)
+        assert layer.cache.length == 2
