@@ -21,22 +21,20 @@ from benchmarks.timing import Job, report, seconds_per_call
 from objmod import nn
 
 WIDTH, DEPTH = 2048, 60
-ROUNDS = 7
+ROUNDS = 10
 
 
 def build() -> nn.Sequential:
     return nn.Sequential(*[nn.Linear(WIDTH, WIDTH, key=jax.random.key(i)) for i in range(DEPTH)])
 
 
-def median_ratio(ours: Job, theirs: Job) -> float:
-    """Each round runs ours, theirs, theirs, ours: a call pays for the pages that the last freed."""
-
-    def one_round() -> float:
-        first, *middle, last = (seconds_per_call(job, 1) for job in (ours, theirs, theirs, ours))
-        return (first + last) / sum(middle)
-
+def ratio_of_medians(ours: Job, theirs: Job) -> float:
+    """Not a median of ratios: the system stalls so many calls that most pairs would hold one."""
     jax.block_until_ready((ours(), theirs()))
-    return statistics.median(one_round() for _ in range(ROUNDS))
+    times: dict[Job, list[float]] = {ours: [], theirs: []}
+    for job in [ours, theirs, theirs, ours] * ROUNDS:  # a call reuses the pages that the last freed
+        times[job].append(seconds_per_call(job, 1))
+    return statistics.median(times[ours]) / statistics.median(times[theirs])
 
 
 def report_times(path: Path) -> None:
@@ -47,9 +45,9 @@ def report_times(path: Path) -> None:
         with path.open("r+b") as file:  # or the next call would pay for this one's writing
             os.fsync(file.fileno())
 
-    ratio = median_ratio(lambda: om.save(path, model), their_save)
+    ratio = ratio_of_medians(lambda: om.save(path, model), their_save)
     report("om.save, against save_file and fsync", ratio, 1.2)
-    ratio = median_ratio(
+    ratio = ratio_of_medians(
         lambda: om.load(path, om.clone(abstract)), lambda: safetensors.flax.load_file(path)
     )
     report("om.load, against load_file", ratio, 1.2)

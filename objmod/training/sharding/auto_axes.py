@@ -38,8 +38,9 @@ def _relaxed_params(eqn: Any) -> dict[str, Any]:
 def _relaxed(param: Any) -> Any:
     if type(param) is tuple:
         return tuple(map(_relaxed, param))
-    if isinstance(param, NamedSharding) and param.mesh.explicit_axes:
-        return NamedSharding(auto_mesh(param.mesh), PartitionSpec())
+    if isinstance(param, NamedSharding):
+        mesh = param.mesh
+        return NamedSharding(auto_mesh(mesh), PartitionSpec()) if mesh.explicit_axes else param
     if hasattr(param, "consts"):  # a closed jaxpr, which before JAX 0.12 has a class of its own
         return _retraced(param.jaxpr, param.consts)
     if isinstance(param, Jaxpr):
