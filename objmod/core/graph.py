@@ -5,6 +5,7 @@ without recursion. Modules that the caller asks to *keep* are not entered, and c
 same objects. A *slot* is the place of one array in one module.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,22 +41,26 @@ class GraphDef:
     It is immutable and hashable, equal for equal structure, and a pytree with no leaves.
     """
 
-    __slots__ = ("_hash", "key", "statics")
+    __slots__ = ("_hash", "key", "layout", "statics")
 
     # The root's spec, the nodes, and for each module leaf its node's index (`~index` if kept).
     key: tuple[Spec, tuple[NodeDef, ...], tuple[int, ...]]
     statics: tuple[Any, ...]
+    layout: Any  # `layout_of` keeps its answer here
     _hash: int
 
     def __init__(self, key: Any, statics: tuple[Any, ...]):
         object.__setattr__(self, "key", key)
         object.__setattr__(self, "statics", statics)
-        object.__setattr__(self, "_hash", hash(key))
+        object.__setattr__(self, "layout", None)
+        object.__setattr__(self, "_hash", 0)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A GraphDef is immutable. Merge it, edit the result, and split that.")
 
     def __hash__(self) -> int:
+        if not self._hash:
+            object.__setattr__(self, "_hash", hash(self.key))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -132,6 +137,12 @@ def add_field(leaves: Leaves, module: Node, fields: Fields, name: str) -> Spec:
         raise refusal(label(module, name), reason) from None
 
 
+@functools.lru_cache(maxsize=256)
+def _node_of_arrays(cls: type[Node], *names: str) -> NodeDef:
+    """Most modules are like this, and sharing their nodes makes graphs quick to compare."""
+    return cls, names, (ARRAY,) * len(names)
+
+
 def flatten(root: Any, keep: Callable[[Node], bool] | None = None) -> Flat:
     leaves = Leaves()
     root_spec = leaves.add(root, argument_key)
@@ -152,10 +163,10 @@ def flatten(root: Any, keep: Callable[[Node], bool] | None = None) -> Flat:
             values = fields.values()
             if array_types.issuperset(map(type, values)) and not module._objmod_opaque:
                 leaves.arrays += values
-                specs = (ARRAY,) * len(fields)
+                nodes.append(_node_of_arrays(type(module), *fields))
             else:
                 specs = tuple([add_field(leaves, module, fields, name) for name in fields])
-            nodes.append((type(module), tuple(fields), specs))
+                nodes.append((type(module), tuple(fields), specs))
         links.append(link)
     graph = GraphDef((root_spec, tuple(nodes), tuple(links)), tuple(leaves.statics))
     return Flat(graph, leaves.arrays, modules, kept)
@@ -181,7 +192,7 @@ def fill(
     streams = array_stream, map(linked.__getitem__, links), iter(graph.statics)
     root = build(root_spec, *streams)
     for fields, (_, names, specs) in zip(targets, nodes, strict=True):
-        for name, spec in zip(names, specs, strict=False):
+        for name, spec in zip(names, specs):  # noqa: B905 (the keyword is slow)
             fields[name] = next(array_stream) if spec is ARRAY else build(spec, *streams)
     return root
 

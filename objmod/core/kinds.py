@@ -1,5 +1,6 @@
 """Kinds say what an array is for. They are used as classes and never instantiated."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,8 +34,11 @@ def is_kind(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, Kind)
 
 
+_is_subdtype = functools.cache(jnp.issubdtype)
+
+
 def is_inexact(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)
+    return _is_subdtype(array.dtype, jnp.inexact)
 
 
 def default_kind(array: Any) -> type[Kind]:

@@ -182,7 +182,9 @@ _layout_of_key = functools.lru_cache(maxsize=256)(Layout)
 
 
 def layout_of(graph: GraphDef) -> Layout:
-    return _layout_of_key(graph.key)
+    if not graph.layout:
+        object.__setattr__(graph, "layout", _layout_of_key(graph.key))
+    return graph.layout
 
 
 def refuse_escaped(flat: Flat) -> None:

@@ -104,12 +104,18 @@ def _restore(value: Any, pattern: Any, path: str, places: set[str]) -> Any:
     return close_container(form, [_restore(c, p, join(path, k), places) for c, p, k in triples])
 
 
-def _flatten(module: Node) -> tuple[Sequence[Any], Any]:
+@functools.lru_cache(maxsize=256)
+def _meta_of_arrays(*names: str) -> Any:
+    return names, (PLACE,) * len(names), (), False
+
+
+def _flatten(module: Node) -> tuple[Iterable[Any], Any]:
     fields = fields_of(module)
     if lost_updates.pending:
         lost_updates.note_handed_on([module])
-    if array_types.issuperset(map(type, fields.values())) and not module._objmod_opaque:
-        return tuple(fields.values()), (tuple(fields), (PLACE,) * len(fields), (), False)
+    values = fields.values()
+    if array_types.issuperset(map(type, values)) and not module._objmod_opaque:
+        return values, _meta_of_arrays(*fields)
     fields, tied = untie(module)
     marks, key_of = fields.get(MARKS, NO_MARKS), key_function(fields)
     children, patterns, statics = [], [], []
@@ -142,10 +148,10 @@ def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Any]:
 
 def _unflatten(cls: type[Node], meta: Any, children: Iterable[Any]) -> Node:
     names, patterns, statics, tied = meta
-    module = blank(cls, here(is_copy=True))
+    module = blank(cls, here(True))
     fields = module._objmod_values
     if not statics and array_types.issuperset(map(type, children)):
-        fields.update(zip(names, children, strict=True))
+        fields.update(zip(names, children))  # noqa: B905 (the keyword is slow)
         return module
     places: set[str] = set()
     remaining_children, remaining_statics = iter(children), iter(statics)

@@ -1,6 +1,7 @@
 """Taking arrays out of objects, and putting them back."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -55,6 +56,7 @@ def _match(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[
     """The given arrays by index, and what is wrong with them."""
     found: dict[int, Any] = {}
     problems: list[str] = []
+    index_of = layout.index_of
     for given in states:
         if not isinstance(given, Mapping):
             raise BadTypeError(
@@ -62,7 +64,7 @@ def _match(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[
                 "Get one with om.state(obj) or om.split(obj)."
             )
         for path, array in given.items():
-            index = layout.find(path)
+            index = index_of[path] if path in index_of else layout.find(path)
             if index is None:
                 problems.append(f"{path}: no array has this path")
             elif found.setdefault(index, array) is not array:
@@ -87,8 +89,9 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
     if len(found) < len(layout.paths):
         missing = [layout.paths[index] for index in layout.order if index not in found]
         problems.append(f"{abridge(missing, 50)}: missing; pass every state that om.split gave")
-    arrays = [_as_array(value) for value in map(found.get, range(len(layout.paths)))]
-    if not array_types.issuperset(map(type, arrays)):
+    arrays: list[Any] = [*map(found.get, range(len(layout.paths)))]
+    if not array_types.issuperset(map(type, arrays)) or any(map(attrgetter("weak_type"), arrays)):
+        arrays = [*map(_as_array, arrays)]
         wrong = [index for index in found if not is_array(arrays[index])]
         problems += [f"{layout.paths[i]}: {describe(arrays[i])} is not an array" for i in wrong]
     if problems:

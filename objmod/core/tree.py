@@ -51,7 +51,7 @@ def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
         return (cls,), value
     if cls is dict:
         return (dict, tuple(value), tuple(map(type, value))), list(value.values())
-    if cls in ATOMS or isinstance(value, Node):
+    if cls in ATOMS or cls in array_types or isinstance(value, Node):
         return None
     if cls is defaultdict:  # JAX would sort its keys
         factory = Keyed(argument_key(value.default_factory), value.default_factory)
@@ -192,7 +192,11 @@ def leaves_with_paths(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def leaves_of(tree: Any) -> list[Any]:
     opened = open_container(tree)
-    return [leaf for child in opened[1] for leaf in leaves_of(child)] if opened else [tree]
+    if opened is None:
+        return [tree]
+    if all(cls in array_types or issubclass(cls, Node) for cls in set(map(type, opened[1]))):
+        return list(opened[1])
+    return [leaf for child in opened[1] for leaf in leaves_of(child)]
 
 
 def copy_containers(tree: Any) -> Any:

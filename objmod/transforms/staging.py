@@ -112,6 +112,20 @@ def replay(jaxpr: Any, *inputs: Any) -> list[Any]:
         return list(jax.core.eval_jaxpr(jaxpr, [], *inputs))
 
 
+def replay_whole(jaxpr: Any, *inputs: Any) -> list[Any]:
+    """`replay` as one call, since binding each operation again adds a quarter to a first call."""
+    types = tuple(variable.aval for variable in jaxpr.outvars)
+
+    def staged(*_: Any) -> list[Any]:
+        return _placeholder.bind(np.False_, types=types)
+
+    # JAX fills in the call's many options, for a body with the same types that is then swapped.
+    with jax.debug_key_reuse(False):
+        (call,) = jax.make_jaxpr(jax.jit(staged))(*inputs).eqns
+    body = call.params["jaxpr"].replace(jaxpr=jaxpr, consts=[])
+    return call.primitive.bind(*inputs, **call.params | {"jaxpr": body})
+
+
 def stage_call(
     fn: Callable[..., Any],
     args: Any,

@@ -18,7 +18,7 @@ from objmod.core.graph import Flat, Slot, flatten
 from objmod.core.node import Node
 from objmod.core.paths import refuse_escaped
 from objmod.core.scope import replaying
-from objmod.transforms.staging import Staged, replay
+from objmod.transforms.staging import Staged, replay_whole
 
 
 class Unchecked(Exception):
@@ -88,7 +88,7 @@ class Entry:
             # JAX calls this only when it has not seen these types and settings before.
             if not _checked.now:
                 raise Unchecked
-            return replay(jaxpr, *arrays, *constants)
+            return replay_whole(jaxpr, *arrays, *constants)
 
         function.__name__ = function.__qualname__ = name
         self._function = function
