@@ -30,6 +30,7 @@ class _Local(threading.local):
 
 
 local = _Local()
+marks_written = [0]  # a count, in a list so that it can be imported
 _EAGER_HOME = Home(weakref.ref(EAGER), None)
 
 
@@ -227,6 +228,8 @@ def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
 def write(fields: Fields, module: Node, name: str, value: Any) -> None:
     if module._objmod_home.is_copy and any(map(is_array, leaves_of(value))):
         lost_updates.note_write(module, name)
+    if name == MARKS:
+        marks_written[0] += 1
     if name == MARKS and value == NO_MARKS:
         fields.pop(MARKS, None)
     else:

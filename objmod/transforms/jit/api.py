@@ -178,10 +178,13 @@ class _Jitted(Transformed):
         function, key = self._function, None
         try:
             if local.scope is None and current_trace() is EAGER:
-                start = [function.serial, len(args), *map(id, function.variables.values())]
-                key, arrays = signature(start, (*args, kwargs) if kwargs else args)
+                start = [function.serial, len(args)]
+                for read in function.variables.readers:
+                    start.append(id(read()))
+                arrays = function.leaves.arrays.copy()
+                key = signature(start, (*args, kwargs) if kwargs else args, arrays)
                 for plan in plans.get(key, ()):
-                    if (result := plan.run(function.leaves.arrays + arrays)) is not MISS:
+                    if (result := plan.run(arrays)) is not MISS:
                         return result
             return _jit(function, args, kwargs, key)
         except Exception as error:

@@ -1,9 +1,10 @@
 """The warm path of `filter_jit`.
 
-A *plan* serves repeated calls with the very same modules. It does not walk them. It *sweeps*
-live views of their fields and containers into one list, checks the static entries by identity,
-and picks out the arrays. JAX's own dispatch checks the arrays' types. Any doubt is a `MISS`,
-and the call takes the slow path, which checks everything and makes a new plan.
+A *plan* serves repeated calls with the very same modules. It does not walk them: it knows the dict
+and name of each field, checks the static ones by identity, and fetches the arrays, all in loops
+that run in C. Containers of static values and modules are *swept* into one list through live views.
+JAX's own dispatch checks the arrays' types. Any doubt is a `MISS`, and the call takes the slow
+path, which checks everything and makes a new plan.
 
 A container that holds arrays is replaced when it is written, so it cannot be swept by view. Such
 a field is *loose*, and is taken apart on each call.
@@ -11,17 +12,17 @@ a field is *loose*, and is taken apart on each call.
 
 import functools
 import gc
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import call as call_object
-from operator import iadd, is_, itemgetter, setitem
+from operator import getitem, iadd, is_, itemgetter, setitem
 from typing import Any, TypeAlias
 
 import jax
 
-from objmod.core.graph import count_arrays, unflatten
+from objmod.core.graph import Slot, unflatten
 from objmod.core.node import Fields, Node
+from objmod.core.scope import marks_written
 from objmod.core.static import Refused, argument_key, stored_key
 from objmod.core.tree import (
     ARRAY,
@@ -34,6 +35,7 @@ from objmod.core.tree import (
 )
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
 from objmod.transforms.jit.routes import holds_modules
+from objmod.transforms.lift import Outcome
 
 Picker: TypeAlias = Callable[[Any], Sequence[Any]]
 
@@ -54,9 +56,8 @@ def _forget_plans(phase: str, details: dict[str, int]) -> None:
 gc.callbacks.append(_forget_plans)
 
 
-def signature(key: list[Any], arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
-    """`key` extended by what tells these arguments from others, and their bare arrays."""
-    arrays = []
+def signature(key: list[Any], arguments: Sequence[Any], arrays: list[Any]) -> Hashable:
+    """`key` extended by what tells these arguments from others. Bare arrays go to `arrays`."""
     for argument in arguments:
         if type(argument) in array_types:
             arrays.append(argument)
@@ -69,7 +70,7 @@ def signature(key: list[Any], arguments: Sequence[Any]) -> tuple[Hashable, list[
             key += map(id, leaves.modules)
             key += [(array.shape, array.dtype) for array in leaves.arrays]
             arrays += leaves.arrays
-    return tuple(key), arrays
+    return tuple(key)
 
 
 def _picker(positions: Sequence[int]) -> Picker:
@@ -79,10 +80,10 @@ def _picker(positions: Sequence[int]) -> Picker:
 
 
 def _views(value: Any) -> list[Any] | None:
-    """Live views of all that can change inside `value`, or `None` if something has no view."""
+    """Live views of all that can change inside `value`, or `None` if it is loose."""
     opened = open_container(value)
     if opened is None:
-        return []
+        return None if is_array(value) else []
     if type(value) is dict:
         views = [value.keys(), value.values(), _END]
     elif type(value) is list:
@@ -107,11 +108,12 @@ class _Nest:
         found = Leaves()
         self._spec, self._modules = found.add(fields[name], stored_key), found.modules
 
-    def arrays(self) -> Iterable[Any] | None:
-        """The field's arrays, or `None` if anything else in it has changed."""
+    def gather(self, arrays: list[Any]) -> bool:
+        """Add the field's arrays to `arrays`. False if anything else in it has changed."""
         found = Leaves()
-        same_spec = found.add(self.fields[self.name], stored_key) == self._spec
-        return found.arrays if same_spec and all(map(is_, found.modules, self._modules)) else None
+        spec = found.add(self.fields[self.name], stored_key)
+        arrays += found.arrays
+        return spec == self._spec and all(map(is_, found.modules, self._modules))
 
     def write(self, outputs: Sequence[Any]) -> None:
         found, written = Leaves(), self.written
@@ -133,9 +135,11 @@ class _Table(_Nest):
             [*self.written.values()]
         )
 
-    def arrays(self) -> Iterable[Any] | None:
+    def gather(self, arrays: list[Any]) -> bool:
         table = self.fields[self.name]
-        return table.values() if type(table) is dict and [*table] == self._keys else None
+        if is_same := type(table) is dict and [*table] == self._keys:
+            arrays += table.values()
+        return is_same
 
     def write(self, outputs: Sequence[Any]) -> None:
         keys, pick = self._writes
@@ -149,24 +153,32 @@ def _loose(fields: Fields, name: str) -> _Nest:
     return (_Table if is_table else _Nest)(fields, name)
 
 
+class _Fields:
+    """Some fields of some modules, as two lists that `map` can run over."""
+
+    def __init__(self) -> None:
+        self.dicts: list[Fields] = []
+        self.names: list[str] = []
+
+    def add(self, module: Node, name: str) -> None:
+        self.dicts.append(module._objmod_values)
+        self.names.append(name)
+
+
 class Plan:
     def __init__(self, key: Hashable, entry: Entry, call: Call, donate: bool, named: list[Any]):
-        self._views: list[Any] = [module._objmod_values.values() for module in call.modules]
-        self._views += [view for x in filter(holds_modules, named) for view in _views(x) or ()]
-        self._loose: list[_Nest] = []
-        self._settings: list[tuple[Fields, str, Any]] = []
+        self._marks_written = marks_written[0]  # a new mark adds a field, which nothing else sees
+        self._views = [view for x in filter(holds_modules, named) for view in _views(x) or ()]
+        self._statics, self._arrays, self._written = _Fields(), _Fields(), _Fields()
+        self._loose: dict[tuple[int, str], _Nest] = {}
+        self._sort_fields(call)
+        self._expected = [*map(getitem, self._statics.dicts, self._statics.names)]
+        self._expected = functools.reduce(iadd, self._views, self._expected)
         self._suspect: tuple[Fields, str, Any] = {}, "", None
-        sources = self._plan_sweep(call)
-
-        # After the sweep come the bare arguments, and then the arrays of the loose fields.
-        bare = len(call.arrays) - len(sources)
-        later = itertools.count(self._size + bare)
-        positions = [*range(self._size, self._size + bare)]
-        positions += [source if isinstance(source, int) else next(later) for source in sources]
-        self._pick_inputs = _picker([positions[number] for number in entry.inputs])
-        self._pick_arrays = _picker(positions) if donate and entry.overwritten else None
+        self._checks_repeats = donate and bool(entry.overwritten)
         self._jitted = entry.jitted(donate)
-        self._plan_writes(entry, call.modules, [sources[number - bare] for number in entry.updated])
+        self._plan_inputs(entry, call.slots())
+        self._plan_writes(entry.outcome, call.modules)
 
         # The key holds ids, which mean nothing once their objects have died.
         self._named = [value for value in named if not isinstance(value, Node)]
@@ -174,79 +186,69 @@ class Plan:
         forget = functools.partial(plans.pop, key)
         self._watched = [weakref.ref(module, forget) for module in mortal]
 
-    def _plan_sweep(self, call: Call) -> list[int | _Nest]:
-        """Gives, for each array in a module, its position in the sweep or its loose field."""
+    def _sort_fields(self, call: Call) -> None:
         nodes = call.arguments.graph.key[1] + call.captured.graph.key[1]
-        declared = [
-            (module, name, spec)
-            for module, (_, names, specs) in zip(call.modules, nodes, strict=True)
-            for name, spec in zip(names, specs, strict=True)
-        ]
-        statics: list[int] = []
-        sources: list[int | _Nest] = []
-        for position, (module, name, spec) in enumerate(declared):
-            fields, count = module._objmod_values, count_arrays(spec)
-            views = None if count else [] if name in module._objmod_opaque else _views(fields[name])
-            if spec is ARRAY:
-                sources.append(position)
-            elif views is None:
-                self._loose.append(_loose(fields, name))
-                sources += self._loose[-1:] * count
-            else:
-                statics.append(position)
-                self._views += views
-                self._settings.append((fields, name, fields[name]))
-        swept = functools.reduce(iadd, self._views, [])
-        self._size = len(swept)
-        self._pick_statics = _picker([*statics, *range(len(declared), self._size)])
-        self._statics = self._pick_statics(swept)
-        return sources
+        for module, (_, names, specs) in zip(call.modules, nodes, strict=True):
+            for name, spec in zip(names, specs, strict=True):
+                if spec is ARRAY:
+                    continue
+                fields = module._objmod_values
+                views = [] if name in module._objmod_opaque else _views(fields[name])
+                if views is None:
+                    self._loose[id(module), name] = _loose(fields, name)
+                else:
+                    self._statics.add(module, name)
+                    self._views += views
 
-    def _plan_writes(self, entry: Entry, modules: list[Node], sources: list[int | _Nest]) -> None:
-        outcome = entry.outcome
+    def _plan_inputs(self, entry: Entry, slots: list[Slot | None]) -> None:
+        """A call gathers the bare arguments, then whole fields, then the loose fields' arrays."""
+        bare = [number for number, slot in enumerate(slots) if slot is None]
+        loose = [n for n, slot in enumerate(slots) if slot and slot.key[:2] in self._loose]
+        wanted = range(len(slots)) if self._checks_repeats else entry.inputs
+        whole = {n: slot for n in wanted if (slot := slots[n]) and slot.key[:2] not in self._loose}
+        for slot in whole.values():
+            self._arrays.add(slot.module, slot.field)
+        positions = {number: position for position, number in enumerate([*bare, *whole, *loose])}
+        is_in_order = [*positions] == entry.inputs
+        self._pick_inputs = None if is_in_order else _picker([positions[n] for n in entry.inputs])
+
+    def _plan_writes(self, outcome: Outcome, modules: list[Node]) -> None:
         self._graph = outcome.graph
         self._kept: list[Any] = [weakref.ref(modules[number]) for number in outcome.kept]
         self._returns_array = outcome.graph.key[0][1][0] is ARRAY
-        self._written_fields: list[Fields] = []
-        self._written_names: list[str] = []
-        direct = []
-        pairs = zip(outcome.updated, sources, strict=True)
-        for output, (slot, source) in enumerate(pairs, -len(sources)):  # the last outputs
-            if isinstance(source, _Nest):
-                source.written[slot.position] = output
+        whole = []
+        for output, slot in enumerate(outcome.updated, -len(outcome.updated)):  # the last outputs
+            if loose := self._loose.get((id(modules[slot.module]), slot.field)):
+                loose.written[slot.position] = output
             else:
-                self._written_fields.append(modules[slot.module]._objmod_values)
-                self._written_names.append(slot.field)
-                direct.append(output)
-        self._pick_written = _picker(direct)
-        self._written_loose = [field for field in self._loose if field.written]
+                self._written.add(modules[slot.module], slot.field)
+                whole.append(output)
+        self._pick_written = _picker(whole)
+        self._written_loose = [field for field in self._loose.values() if field.written]
 
     def run(self, bare: list[Any]) -> Any:
         # Look first where it differed last time, so that a switch of mode wastes no sweep.
         fields, name, value = self._suspect
-        if fields.get(name) is not value:
+        if fields.get(name) is not value or marks_written[0] != self._marks_written:
             return MISS
-        swept = functools.reduce(iadd, self._views, [])
-        if len(swept) != self._size or not all(map(is_, self._pick_statics(swept), self._statics)):
-            changed = (each for each in self._settings if each[0].get(each[1]) is not each[2])
-            self._suspect = next(changed, self._suspect)
+        statics, expected = self._statics, self._expected
+        found = functools.reduce(iadd, self._views, [*map(getitem, statics.dicts, statics.names)])
+        if len(found) != len(expected) or not all(map(is_, found, expected)):
+            known = zip(statics.dicts, statics.names, expected, strict=False)
+            self._suspect = next((x for x in known if x[0][x[1]] is not x[2]), self._suspect)
             return MISS
-        swept += bare
+        arrays = [*bare, *map(getitem, self._arrays.dicts, self._arrays.names)]
         try:
-            for field in self._loose:
-                if (arrays := field.arrays()) is None:
+            for field in self._loose.values():
+                if not field.gather(arrays):
                     return MISS
-                swept += arrays
-            if self._pick_arrays:  # an array that is held twice must not be donated
-                arrays = self._pick_arrays(swept)
-                if len(set(map(id, arrays))) < len(arrays):
-                    return MISS
-            outputs = self._jitted(*self._pick_inputs(swept))
+            if self._checks_repeats and len(set(map(id, arrays))) < len(arrays):
+                return MISS  # an array that is held twice must not be donated
+            outputs = self._jitted(*(self._pick_inputs(arrays) if self._pick_inputs else arrays))
         except (Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError):
             return MISS
-        if self._written_names:
-            written = self._pick_written(outputs)
-            any(map(setitem, self._written_fields, self._written_names, written))
+        if self._written.names:
+            any(map(setitem, self._written.dicts, self._written.names, self._pick_written(outputs)))
         for field in self._written_loose:
             field.write(outputs)
         if self._returns_array:

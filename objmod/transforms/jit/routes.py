@@ -3,8 +3,9 @@
 import gc
 import sys
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
+from functools import partial
 from types import (
     CodeType,
     FrameType,
@@ -57,14 +58,15 @@ class NamedVariables:
 
     def __init__(self, fn: Any):
         functions = _own_functions(fn)
-        self._cells = [cell for f in functions for cell in f.__closure__ or ()]
+        cells = [cell for f in functions for cell in f.__closure__ or ()]
         pairs = [(f.__globals__, name) for f in functions for name in global_names(f.__code__)]
-        self._namespaces = [namespace for namespace, _ in pairs]
-        self._globals = [name for _, name in pairs]
-        self.names = [name for f in functions for name in f.__code__.co_freevars] + self._globals
+        self.names = [name for f in functions for name in f.__code__.co_freevars]
+        self.names += [name for _, name in pairs]
+        self.readers: list[Callable[[], Any]] = [partial(cell_value, cell) for cell in cells]
+        self.readers += [partial(namespace.get, name) for namespace, name in pairs]
 
     def values(self) -> list[Any]:
-        return [*map(cell_value, self._cells), *map(dict.get, self._namespaces, self._globals)]
+        return [read() for read in self.readers]
 
 
 def variable_key(value: Any) -> Hashable:
