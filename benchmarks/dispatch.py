@@ -1,0 +1,120 @@
+"""Warm time for one call, as a multiple of a hand-written `jax.jit`'s.
+
+The model is so small that the time is all dispatch. Where objmod alternates between two models or
+modes, so does the hand-written code, since that alone costs time in the processor's caches.
+"""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+
+import objmod as om
+from benchmarks import peers
+from benchmarks.models import ADAM, WIDTH, Net, forward_by_hand, params_of, step, step_by_hand
+from benchmarks.timing import Job, ratios, report
+
+TARGETS = {
+    ("train step", 64): 1.1,
+    ("train step", 2): 1.2,
+    ("forward", 64): 1.2,
+    ("forward", 2): 1.6,
+}
+TWO_MODELS, TWO_MODES = "two models in turn", "train and eval in turn"
+CHART = Path("outputs/dispatch.png")
+
+
+def objmod_jobs(function: Any, make: Any, x: jax.Array) -> dict[str, Job]:
+    """Each way of calling `function(*make(), x)`."""
+    jitted = om.filter_jit(function)
+    given, held, switched = make(), make(), make()
+    capturing = om.filter_jit(lambda x: function(*held, x))
+    models = itertools.cycle([make(), make()])
+    modes = itertools.cycle([True, False])
+
+    def switch_mode() -> Any:
+        switched[0].training = next(modes)
+        return jitted(*switched, x)
+
+    return {
+        "arguments": lambda: jitted(*given, x),
+        "captured": lambda: capturing(x),
+        TWO_MODELS: lambda: jitted(*next(models), x),
+        TWO_MODES: switch_mode,
+    }
+
+
+def forward_jobs(depth: int, x: jax.Array) -> tuple[Job, dict[str, Job], dict[str, Job]]:
+    by_hand = jax.jit(lambda params, x, training=True: forward_by_hand(params, x), static_argnums=2)
+    params, models = params_of(Net(depth)), itertools.cycle([params_of(Net(depth)) for _ in "ab"])
+    modes = itertools.cycle([True, False])
+    alternating = {
+        TWO_MODELS: lambda: by_hand(next(models), x),
+        TWO_MODES: lambda: by_hand(params, x, next(modes)),
+    }
+    ours = objmod_jobs(lambda model, x: model(x), lambda: (Net(depth),), x)
+    return lambda: by_hand(params, x), alternating, ours
+
+
+def train_jobs(depth: int, x: jax.Array) -> tuple[Job, dict[str, Job], dict[str, Job]]:
+    by_hand = jax.jit(lambda p, s, x, training=True: step_by_hand(p, s, x), static_argnums=3)
+
+    def training() -> Callable[..., jax.Array]:
+        params = params_of(Net(depth))
+        opt_state = ADAM.init(params)
+
+        def train(*mode: bool) -> jax.Array:
+            nonlocal params, opt_state
+            params, opt_state, loss = by_hand(params, opt_state, x, *mode)
+            return loss
+
+        return train
+
+    def make() -> tuple[Net, om.Optimizer]:
+        model = Net(depth)
+        return model, om.Optimizer(model, ADAM)
+
+    runs, switched = itertools.cycle([training(), training()]), training()
+    modes = itertools.cycle([True, False])
+    alternating = {TWO_MODELS: lambda: next(runs)(), TWO_MODES: lambda: switched(next(modes))}
+    donated, donating = make(), om.filter_jit(step, donate=True)
+    ours = objmod_jobs(step, make, x) | {"donate=True": lambda: donating(*donated, x)}
+    return training(), alternating, ours
+
+
+def draw(results: dict[str, dict[str, float]]) -> None:
+    figure, rows = plt.subplots(len(results), sharex=True, figsize=(7, 5), layout="constrained")
+    for axes, (title, found) in zip(rows, results.items(), strict=True):
+        bars = axes.barh(list(found), list(found.values()), color=["#1f6fb2"] + ["#b0b0b0"] * 3)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", xlim=(0.8, 150))
+        axes.set_title(title, loc="left", fontsize="medium")
+        axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1", "2", "5", "10", "20", "50", "100"])
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.invert_yaxis()
+    figure.supxlabel("time for one call, as a multiple of hand-written jax.jit", fontsize="medium")
+    CHART.parent.mkdir(exist_ok=True)
+    figure.savefig(CHART, dpi=110)
+
+
+def main() -> None:
+    x = jnp.ones((4, WIDTH))
+    results = {}
+    for (task, depth), target in TARGETS.items():
+        is_training = task == "train step"
+        baseline, alternating, ours = (train_jobs if is_training else forward_jobs)(depth, x)
+        theirs = (peers.train_jobs if is_training else peers.forward_jobs)(depth, x)
+        seconds, found = ratios(baseline, ours | theirs, baselines=alternating)
+        title = f"{task}, {depth} layers"
+        print(f"{title} (hand-written: {seconds * 1e6:.0f} us)")
+        for name in ours:
+            report(name, found[name], 1.0 if name == "donate=True" else target)
+        print("  " + ", ".join(f"{name} {found[name]:.1f} x" for name in theirs))
+        results[title] = {"objmod": found["arguments"]} | {name: found[name] for name in theirs}
+    draw(results)
+    print(f"The chart is in {CHART}.")
