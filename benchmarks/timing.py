@@ -21,8 +21,8 @@ def seconds_per_call(job: Job, calls: int) -> float:
 def ratios(
     baseline: Job,
     jobs: Mapping[str, Job],
-    rounds: int = 61,
-    seconds: float = 0.02,
+    rounds: int = 101,
+    seconds: float = 0.01,
     baselines: Mapping[str, Job] = {},
 ) -> tuple[float, dict[str, float]]:
     """The baseline's time for one call, and each job's as a multiple of it.

@@ -118,6 +118,30 @@ def test_a_change_after_warm_calls_is_seen(change):
     assert type(model.table) is type(eager.table)
 
 
+@pytest.mark.parametrize("size", [3, 1000])
+@pytest.mark.parametrize("container", [list, lambda items: dict(enumerate(items))])
+def test_a_static_item_of_a_short_or_long_container_is_watched(container, size):
+    model = Box(container([1] * size))
+    jitted = om.filter_jit(lambda model, x: x * model.value[size - 1])
+    assert [jitted(model, f32(2)) for _ in range(3)] == [2, 2, 2]
+    model.value[size - 1] = 5
+    assert jitted(model, f32(2)) == 10
+
+
+def test_any_text_can_be_a_key_of_a_written_dict():
+    keys = ["it's", '"]', "two\nlines", "{inputs}", "\\", "\0", "\ud800"]
+    model = Box({key: f32(index) for index, key in enumerate(keys)})
+
+    @om.filter_jit
+    def add_one():
+        for key in keys:
+            model.value[key] += 1
+
+    for _ in range(3):
+        add_one()
+    assert model.value == {key: index + 3 for index, key in enumerate(keys)}
+
+
 def python_calls(fn):
     """How many of objmod's Python functions `fn()` runs."""
     files = []

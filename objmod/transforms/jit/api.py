@@ -20,7 +20,8 @@ from objmod.core.tree import Leaves, build, is_array, leaves_with_paths
 from objmod.transforms.axes import Assignment, for_each_argument
 from objmod.transforms.jit.cache import Cache, cache_for
 from objmod.transforms.jit.entry import Call, Entry
-from objmod.transforms.jit.plans import MISS, plans, remember, signature
+from objmod.transforms.jit.planner import MISS
+from objmod.transforms.jit.plans import plans, remember, signature
 from objmod.transforms.jit.routes import NamedVariables, reachable_modules, variable_key
 from objmod.transforms.lift import Finished, call_in, finish
 from objmod.transforms.staging import stage_call
@@ -184,7 +185,7 @@ class _Jitted(Transformed):
                 arrays = function.leaves.arrays.copy()
                 key = signature(start, (*args, kwargs) if kwargs else args, arrays)
                 for plan in plans.get(key, ()):
-                    if (result := plan.run(arrays)) is not MISS:
+                    if (result := plan(arrays)) is not MISS:
                         return result
             return _jit(function, args, kwargs, key)
         except Exception as error:
