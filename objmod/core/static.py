@@ -144,7 +144,7 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
         return cls, [value.func, value.args, value.keywords]
     if isinstance(value, tuple | list | dict) and len(value) <= _LONGEST_COMPARED:
         return cls, [*value, *value.values()] if isinstance(value, dict) else list(value)
-    if cls is slice:  # not hashable before Python 3.12
+    if isinstance(value, slice):  # not hashable before Python 3.12
         return cls, [value.start, value.stop, value.step]
     if isinstance(value, frozenset):
         return (cls, frozenset(map(argument_key, value))), []
@@ -164,6 +164,17 @@ def parts_within(value: Any) -> list[Any]:
         found |= new
         pending += new.values()
     return pending
+
+
+def changeable_within(value: Any) -> list[Any]:
+    """The closure cells, lists and dicts through which the key of `value` could change."""
+    found: list[Any] = []
+    for part in () if type(value) in ATOMS else parts_within(value):
+        if isinstance(part, list | dict) and len(part) <= _LONGEST_COMPARED:
+            found.append(part)
+        elif type(part) is FunctionType and not is_library(part.__globals__.get("__name__")):
+            found += part.__closure__ or ()
+    return found
 
 
 def _is_frozen_dataclass(value: Any) -> bool:

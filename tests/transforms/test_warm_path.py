@@ -128,6 +128,28 @@ def test_a_static_item_of_a_short_or_long_container_is_watched(container, size):
     assert jitted(model, f32(2)) == 10
 
 
+@pytest.mark.parametrize("hold", [lambda f: f, lambda f: [f], lambda f: (f, f32(0))])
+def test_a_change_in_what_a_stored_function_closes_over_is_seen(hold):
+    scale, shifts, powers = 2, [0], {"x": 1}
+
+    def inner(x):
+        return x ** powers["x"] * scale + shifts[0]
+
+    model = Box(hold(lambda x: inner(x)))
+    jitted = om.filter_jit(lambda model, x: jax.tree.leaves(model.value)[0](x))
+
+    def thrice():
+        return [jitted(model, f32(3)) for _ in range(3)]
+
+    assert thrice() == [6] * 3
+    scale = 5
+    assert thrice() == [15] * 3
+    shifts[0] = 1
+    assert thrice() == [16] * 3
+    powers["x"] = 2
+    assert thrice() == [46] * 3
+
+
 def test_any_text_can_be_a_key_of_a_written_dict():
     keys = ["it's", '"]', "two\nlines", "{inputs}", "\\", "\0", "\ud800"]
     model = Box({key: f32(index) for index, key in enumerate(keys)})

@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from operator import call as call_object
 from operator import is_
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, TypeAlias
 
 import jax
@@ -28,7 +28,7 @@ import jax
 from objmod.core.graph import GraphDef, Slot, unflatten
 from objmod.core.node import Node
 from objmod.core.scope import marks_written
-from objmod.core.static import Refused, stored_key
+from objmod.core.static import Refused, cell_value, changeable_within, stored_key
 from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, open_container
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
 from objmod.transforms.jit.routes import holds_modules
@@ -51,10 +51,10 @@ def plan(bare):
 
 
 def _editable_parts(value: Any) -> list[Any] | None:
-    """The lists and dicts in `value`, or `None` if it holds arrays or other mutable containers."""
+    """The lists, dicts and cells in `value`; `None` if it has arrays or other mutable trees."""
     opened = open_container(value)
     if opened is None:
-        return None if is_array(value) else []
+        return None if is_array(value) else changeable_within(value)
     parts = [value] if type(value) in (list, dict) else []
     if not parts and not is_immutable(value):
         return None
@@ -130,9 +130,17 @@ class _Planner:
         if key in self._written:
             self.stores.append(f"{field} = {self.name(_put_together)}({spec}, {tree})")
 
-    def check_items(self, container: Any) -> None:
+    def check_editable(self) -> None:
+        for part in {id(part): part for part in self.editable}.values():
+            if isinstance(part, CellType):
+                contents = self.name(cell_value(part))
+                self.miss_if(f"{self.name(cell_value)}({self.name(part)}) is not {contents}")
+            else:
+                self._check_items(part)
+
+    def _check_items(self, container: Any) -> None:
         items, expected = self.name(container), [*container]
-        if type(container) is dict:
+        if isinstance(container, dict):
             self.checks.append(f"items = [*{items}, *{items}.values()]")
             items, expected = "items", [*container, *container.values()]
         self.miss_if(f"len({items}) != {len(expected)}")
@@ -169,8 +177,7 @@ def make_plan(entry: Entry, call: Call, donate: bool, named: list[Any], held: An
             planner.add_field(module, field, spec)
     for value in filter(holds_modules, named):
         planner.editable += _editable_parts(value) or ()
-    for container in planner.editable:
-        planner.check_items(container)
+    planner.check_editable()
 
     bare = (f"bare[{index}]" for index in range(len(call.arrays)))
     arrays = [planner.place(slot) if slot else next(bare) for slot in call.slots()]
