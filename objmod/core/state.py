@@ -1,7 +1,6 @@
 """Taking arrays out of objects, and putting them back."""
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -90,7 +89,8 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
         missing = [layout.paths[index] for index in layout.order if index not in found]
         problems.append(f"{abridge(missing, 50)}: missing; pass every state that om.split gave")
     arrays: list[Any] = [*map(found.get, range(len(layout.paths)))]
-    if not array_types.issuperset(map(type, arrays)) or any(map(attrgetter("weak_type"), arrays)):
+    any_weak = any(getattr(array, "weak_type", False) for array in arrays)
+    if any_weak or not array_types.issuperset(map(type, arrays)):
         arrays = [*map(_as_array, arrays)]
         wrong = [index for index in found if not is_array(arrays[index])]
         problems += [f"{layout.paths[i]}: {describe(arrays[i])} is not an array" for i in wrong]
