@@ -9,11 +9,19 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
 import objmod as om
 from tests.models import Box, Counter, Gain, Pair, assert_close, assert_same, f32
+
+
+@pytest.fixture(autouse=True)
+def _stay_warm():
+    gc.disable()  # a full collection sends the next call down the slow path
+    yield
+    gc.enable()
 
 
 class Shift(eqx.Module):
@@ -148,6 +156,12 @@ def test_a_change_in_what_a_stored_function_closes_over_is_seen(hold):
     assert thrice() == [16] * 3
     powers["x"] = 2
     assert thrice() == [46] * 3
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64, np.float32])
+def test_numpy_arrays_are_taken_on_warm_calls(dtype):
+    jitted, model = om.filter_jit(call), Gain(2)
+    assert [jitted(model, np.full(1, i, dtype)) for i in range(3)] == [0, 2, 4]
 
 
 def test_any_text_can_be_a_key_of_a_written_dict():

@@ -15,6 +15,7 @@ Static values are checked by identity, and JAX's own dispatch checks the arrays'
 generated because, on a small model, loops over the fields add a fifth to the time of a call.
 """
 
+import builtins
 import functools
 import weakref
 from collections.abc import Callable, Iterable
@@ -37,6 +38,9 @@ Plan: TypeAlias = Callable[[list[Any]], Any]  # takes the arrays that are outsid
 
 MISS = object()
 _MISSES = Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError
+# JAX's dispatch imports modules from C, which needs the calling frame's `__builtins__`.
+_GLOBALS: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins}
+_GLOBALS |= {"MISS": MISS, "MISSES": _MISSES}
 _MOST_UNROLLED = 256  # a longer list is checked by a loop, or the plan would be slow to compile
 _TEMPLATE = """
 def plan(bare):
@@ -83,7 +87,7 @@ class _Planner:
     """Collects a plan's lines, and the values that they name."""
 
     def __init__(self, written: Iterable[Slot]):
-        self.namespace: dict[str, Any] = {"__name__": __name__, "MISS": MISS, "MISSES": _MISSES}
+        self.namespace = _GLOBALS.copy()
         self.checks: list[str] = []
         self.editable: list[Any] = []
         self.places: dict[tuple[int, str], list[str]] = {}  # an expression for each of its arrays
