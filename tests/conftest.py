@@ -9,11 +9,14 @@ jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)
+def _small_heap():
+    # The collector and the leak checker search the heap, and only this test's part matters.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def _leak_checker(request):
     is_marked = request.node.get_closest_marker("leaks_by_itself") is not None
-    if jax.config.jax_check_tracer_leaks:
-        # The checker searches the heap after each trace, and only this test's part matters.
-        gc.collect()
-        gc.freeze()
     with jax.check_tracer_leaks(jax.config.jax_check_tracer_leaks and not is_marked):
         yield
