@@ -668,3 +668,38 @@ def test_another_thread_never_sees_a_write_that_is_being_traced():
             return pool.submit(lambda: float(total.total)).result()
 
     assert (step(f32(2)), total.total) == (1, 3)
+
+
+@pytest.mark.leaks_by_itself  # the test keeps the stand-ins, as a traceback would
+@pytest.mark.parametrize("route", ["alias", "attribute"])
+def test_a_lingering_stand_in_does_not_fail_a_later_call(route):
+    counter, holder, stand_ins = Counter(2), types.SimpleNamespace(), []
+    calls = om.filter_jit(lambda: (counter if route == "alias" else holder.model).calls + 0)
+
+    def loss(model):
+        stand_ins.append(model)
+        holder.model = model
+        return model(f32(1)) * calls()
+
+    assert [om.filter_grad(loss)(counter).w for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.leaks_by_itself
+def test_a_lingering_lane_or_slice_does_not_fail_a_later_call():
+    counters, holder, kept = (
+        om.filter_vmap(Counter)(f32([2, 3])),
+        types.SimpleNamespace(),
+        [],
+    )
+    apply = om.filter_jit(lambda x: holder.model(x))
+
+    def use(model, x):
+        kept.append(model)
+        holder.model = model
+        return apply(x)
+
+    for _ in range(2):
+        assert om.filter_vmap(use)(counters, f32([1, 1])).tolist() == [2, 3]
+        assert om.filter_scan(lambda x, model: (use(model, x), None), f32(1), counters)[0] == 6
+        assert om.filter_jit(lambda: om.filter_vmap(use)(counters, f32([1, 1])))().sum() == 5
+    assert counters.calls.tolist() == [6, 6]

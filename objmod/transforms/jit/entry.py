@@ -14,6 +14,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
+from objmod.core.errors import MutationError
 from objmod.core.graph import Flat, Slot, flatten
 from objmod.core.node import Node
 from objmod.core.paths import refuse_escaped
@@ -111,7 +112,12 @@ class Entry:
         captured = [ref() for ref in self._captured]
         if any(module is None for module in captured):
             return None
-        call, key = _call_with(arguments, captured)
+        try:
+            call, key = _call_with(arguments, captured)
+        except MutationError:
+            # A module of a finished transform may linger, as in a traceback, with its tracers.
+            # If the function still reaches it, a new trace will say so.
+            return None
         return call if key == self._captured_key and self._pins_of(call) == self._pins else None
 
     def jitted(self, donate: bool) -> Any:
