@@ -322,6 +322,7 @@ def test_donation_spares_an_array_that_has_come_to_be_held_twice():
     assert (pair.left, pair.right) == (3, 2)
 
 
+@pytest.mark.leaks_by_itself  # as does any error raised in a rule of plain JAX
 def test_a_plain_forward_rule_that_a_cached_trace_would_keep_is_refused():
     gain, identity = Gain(), jax.custom_jvp(lambda x: x)
     identity.defjvp(lambda primals, tangents: (primals[0], gain.w * tangents[0]))
