@@ -167,8 +167,9 @@ def _compiled(source: str) -> CodeType:
 
 def make_plan(entry: Entry, call: Call, donate: bool, named: list[Any], held: Any) -> Plan:
     """`named` are the values of the function's variables. `held` lives as long as the plan."""
-    modules, outcome = call.modules, entry.outcome
-    written = [slot._replace(module=modules[slot.module]) for slot in outcome.updated]
+    modules = call.modules
+    outcome = entry.outcome.map_modules(modules.__getitem__)
+    written = outcome.updated
     planner = _Planner(written)
     name = planner.name
     name(held)
@@ -190,7 +191,7 @@ def make_plan(entry: Entry, call: Call, donate: bool, named: list[Any], held: An
     writes = [f"{planner.place(x)} = outputs[{n}]" for n, x in enumerate(written, -len(written))]
     result = "outputs[0]"
     if outcome.graph.key[0][1][0] is not ARRAY:
-        kept = [weakref.ref(modules[number]) for number in outcome.kept]
+        kept = [*map(weakref.ref, outcome.kept)]
         result = f"{name(_result)}({name(outcome.graph)}, {name(kept)}, outputs)"
     source = _TEMPLATE.format(
         checks="\n        ".join(planner.checks),
