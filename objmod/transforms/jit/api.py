@@ -1,7 +1,6 @@
 """`filter_jit`."""
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
@@ -20,8 +19,8 @@ from objmod.core.tree import Leaves, build, is_array, leaves_with_paths
 from objmod.transforms.axes import Assignment, for_each_argument
 from objmod.transforms.jit.cache import Cache, cache_for
 from objmod.transforms.jit.entry import Call, Entry
-from objmod.transforms.jit.planner import MISS
-from objmod.transforms.jit.plans import plans, remember, signature
+from objmod.transforms.jit.planner import MISS, Sources
+from objmod.transforms.jit.plans import Plans
 from objmod.transforms.jit.routes import NamedVariables, reachable_modules, variable_key
 from objmod.transforms.lift import Finished, call_in, finish
 from objmod.transforms.staging import stage_call
@@ -33,14 +32,11 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
-_serials = itertools.count()
-
 
 class _Function:
     """A jitted callable, taken apart: its arrays and modules count as one more argument."""
 
     def __init__(self, fn: Any, options: dict[str, Any]):
-        self.serial = next(_serials)
         self.options = options
         self.name = getattr(fn, "__name__", type(fn).__name__)
         self.variables = NamedVariables(fn)
@@ -50,6 +46,7 @@ class _Function:
         functions = [x for x in self.leaves.statics if isinstance(x, FunctionType)]
         owner = functions[0] if functions else type(fn)
         self.cache: Cache = cache_for(owner, (self.spec, argument_key(options)))
+        self.plans = Plans()
 
     def call(self, held: Any, args: Any, kwargs: Any) -> Any:
         fn = build(self.spec, iter(held[0]), iter(held[1]), iter(self.leaves.statics))
@@ -158,15 +155,18 @@ def _refuse_unhashable(args: Any, kwargs: Any) -> None:
             )
 
 
-def _jit(function: _Function, args: Any, kwargs: Any, key: Hashable) -> Any:
-    """The slow path. With a `key`, the call is at the top level, and gets a plan."""
+def _jit(function: _Function, args: Any, kwargs: Any, is_top_level: bool) -> Any:
+    """A call that no recent plan serves."""
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return call_in(Scope(), lambda: function.call(function.held, args, kwargs))
+    sources = Sources(function.leaves.arrays, args, kwargs, function.variables)
+    if is_top_level and (result := function.plans.run_filed(sources)) is not MISS:
+        return result
     entry, call = function.prepare(args, kwargs)
     # Under another transform, the caller may still need the old arrays.
-    donate = key is not None and function.options["donate"]
-    if key is not None:
-        remember(key, entry, call, donate, function.variables.values())
+    donate = is_top_level and function.options["donate"]
+    if is_top_level:
+        function.plans.add(entry, call, sources, donate)
     return entry.run(call, donate)
 
 
@@ -176,18 +176,13 @@ class _Jitted(Transformed):
         return _Function(self._fn, self._options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, key = self._function, None
+        function = self._function
         try:
-            if local.scope is None and current_trace() is EAGER:
-                start = [function.serial, len(args)]
-                for read in function.variables.readers:
-                    start.append(id(read()))
-                arrays = function.leaves.arrays.copy()
-                key = signature(start, (*args, kwargs) if kwargs else args, arrays)
-                for plan in plans.get(key, ()):
-                    if (result := plan(arrays)) is not MISS:
+            if is_top_level := local.scope is None and current_trace() is EAGER:
+                for plan in function.plans.recent:
+                    if (result := plan(args, kwargs)) is not MISS:
                         return result
-            return _jit(function, args, kwargs, key)
+            return _jit(function, args, kwargs, is_top_level)
         except Exception as error:
             explain(error)
             raise

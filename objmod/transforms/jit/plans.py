@@ -1,61 +1,82 @@
 """The warm path of `filter_jit`: finding the *plan* that serves a repeated call.
 
-Plans are filed under the identities of a call's modules. Any doubt is a `MISS`, and the call takes
-the slow path, which checks everything and makes a new plan.
+A plan checks everything itself, and any doubt is a `MISS`. If no plan serves a call, it takes the
+slow path, which makes a new one.
 """
 
-import functools
 import gc
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from objmod.core.node import Node
-from objmod.core.static import argument_key
-from objmod.core.tree import Leaves, array_types
+from objmod.core.tree import Leaves
 from objmod.transforms.jit.entry import Call, Entry
-from objmod.transforms.jit.planner import Plan, make_plan
+from objmod.transforms.jit.guards import signature
+from objmod.transforms.jit.planner import MISS, Plan, Sources, make_plan
 
-_PLANS_PER_KEY = 4
+_MOST_TRIED = 4
 _MOST_KEYS = 1024
 
-plans: dict[Hashable, list[Plan]] = {}
+
+class Plans:
+    """One function's plans. The recent ones are tried first, which is quicker than making a key."""
+
+    def __init__(self) -> None:
+        self.recent: list[Plan] = []
+        self._filed: dict[Hashable, list[Plan]] = {}
+        _everyones.add(weakref.ref(self, _everyones.discard))
+
+    def run_filed(self, sources: Sources) -> Any:
+        """The result of a plan that is not among the recent ones, or `MISS`."""
+        recent = self.recent  # if a module dies meanwhile, its plan joins a list that was dropped
+        for plan in self._filed.get(_key(sources), ()):
+            if plan not in recent and (result := plan(sources.args, sources.kwargs)) is not MISS:
+                _put_first(plan, recent)
+                return result
+        return MISS
+
+    def add(self, entry: Entry, call: Call, sources: Sources, donate: bool) -> None:
+        """Make a plan for a call that is about to run."""
+        if entry.outcome.patched:  # the next call will find another structure
+            return
+        if len(self._filed) >= _MOST_KEYS:
+            self.clear()
+        key, owner = _key(sources), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if plans := owner():
+                plans.recent = []
+                plans._filed.pop(key, None)
+
+        # A plan knows modules by their ids, which mean nothing once they have died.
+        modules = [*call.modules, *[x for x in sources.variables.values() if isinstance(x, Node)]]
+        plan = make_plan(entry, call, sources, donate, [weakref.ref(x, forget) for x in modules])
+        _put_first(plan, self._filed.setdefault(key, []))
+        _put_first(plan, self.recent)
+
+    def clear(self) -> None:
+        self.recent, self._filed = [], {}
+
+
+def _key(sources: Sources) -> Hashable:
+    return signature((sources.args, sources.kwargs), Leaves()), *map(id, sources.variables.values())
+
+
+def _put_first(plan: Plan, plans: list[Plan]) -> None:
+    plans.insert(0, plan)
+    del plans[_MOST_TRIED:]
+
+
+_everyones: set[weakref.ref[Plans]] = set()  # unlike a WeakSet, it can be copied in one step
 
 
 def _forget_plans(phase: str, details: dict[str, int]) -> None:
     # A plan holds the fields of its modules, which would keep a cycle or a replaced child alive.
     if phase == "start" and details["generation"] == 2:
-        plans.clear()
+        for reference in _everyones.copy():
+            if plans := reference():
+                plans.clear()
 
 
 gc.callbacks.append(_forget_plans)
-
-
-def signature(key: list[Any], arguments: Sequence[Any], arrays: list[Any]) -> Hashable:
-    """`key` extended by what tells these arguments from others. Bare arrays go to `arrays`."""
-    for argument in arguments:
-        if type(argument) in array_types:
-            arrays.append(argument)
-            key += argument.shape, argument.dtype
-        elif isinstance(argument, Node):
-            key.append(id(argument))
-        else:
-            leaves = Leaves()
-            key.append(leaves.add(argument, argument_key))
-            key += map(id, leaves.modules)
-            key += [(array.shape, array.dtype) for array in leaves.arrays]
-            arrays += leaves.arrays
-    return tuple(key)
-
-
-def remember(key: Hashable, entry: Entry, call: Call, donate: bool, named: list[Any]) -> None:
-    """Make a plan for a call that is about to run."""
-    if entry.outcome.patched:  # the next call will find another structure
-        return
-    if len(plans) >= _MOST_KEYS:
-        plans.clear()
-    # The key holds ids, which mean nothing once their objects have died.
-    forget = functools.partial(plans.pop, key)
-    held = [weakref.ref(x, forget) if isinstance(x, Node) else x for x in [*call.modules, *named]]
-    plan = make_plan(entry, call, donate, named, held)
-    plans[key] = [plan, *plans.get(key, ())][:_PLANS_PER_KEY]

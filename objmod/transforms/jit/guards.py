@@ -1,0 +1,164 @@
+"""A plan's *guards*: the lines that check a call against an earlier one, and find its arrays.
+
+What modules hold is checked by identity, and JAX's own dispatch checks the types of their arrays.
+"""
+
+from collections.abc import Hashable, Iterable
+from operator import is_
+from types import CellType
+from typing import Any
+
+from objmod.core.graph import Slot
+from objmod.core.node import Node
+from objmod.core.static import ATOMS, argument_key, cell_value, changeable_within, stored_key
+from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, open_container
+
+_MOST_UNROLLED = 256  # a longer container is checked by a loop, or plans would be slow to compile
+
+
+def signature(tree: Any, leaves: Leaves) -> Hashable:
+    """What tells these arguments from others. Their leaves are put in `leaves`."""
+    spec = leaves.add(tree, argument_key)
+    return spec, *map(id, leaves.modules), *[(x.shape, x.dtype) for x in leaves.arrays]
+
+
+def editable_parts(value: Any) -> list[Any] | None:
+    """The lists, dicts and cells in `value`; `None` if it has arrays or other mutable trees."""
+    opened = open_container(value)
+    if opened is None:
+        return None if is_array(value) else changeable_within(value)
+    parts = [value] if type(value) in (list, dict) else []
+    if not parts and not is_immutable(value):
+        return None
+    for child in opened[1]:
+        if (inner := editable_parts(child)) is None:
+            return None
+        parts += inner
+    return parts
+
+
+def _is_named(value: Any) -> bool:
+    return type(value) is dict and all(type(key) is str for key in value)
+
+
+def _take_apart(value: Any, spec: Any, modules: list[Node]) -> Leaves | None:
+    found = Leaves()
+    is_same = found.add(value, stored_key) == spec and all(map(is_, found.modules, modules))
+    return found if is_same else None
+
+
+def _put_together(spec: Any, found: Leaves) -> Any:
+    return build(spec, iter(found.arrays), iter(found.modules), iter(found.statics))
+
+
+class Guards:
+    """Collects a plan's lines, and the values that they name."""
+
+    def __init__(self, written: Iterable[Slot]):
+        self.values: dict[str, Any] = {}
+        self.checks: list[str] = []
+        self.walks: list[str] = []  # slower checks, which come last so that most misses are quick
+        self.editable: list[Any] = []
+        self.stores: list[str] = []  # a container that is written is replaced, not edited
+        self._places: dict[tuple[int, str], list[str]] = {}  # an expression for each of its arrays
+        self._written = {slot.key[:2] for slot in written}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"v{len(self._names)}")
+        self.values[name] = value
+        return name
+
+    def miss_if(self, condition: str, is_slow: bool = False) -> None:
+        (self.walks if is_slow else self.checks).append(f"if {condition}: return MISS")
+
+    def expect(self, code: str, value: Any) -> None:
+        """Check identity. A module is known by its id, so that the plan does not keep it alive."""
+        if isinstance(value, Node):
+            self.miss_if(f"id({code}) != {self.name(id(value))}")
+        else:
+            self.miss_if(f"{code} is not {self.name(value)}")
+
+    def add_argument(self, code: str, value: Any) -> list[str]:
+        """Check that `code` has the signature of `value`. Gives an expression for each array."""
+        name, cls = self.name, type(value)
+        is_other_type = f"type({code}) is not {name(cls)}"
+        if isinstance(value, Node):
+            self.expect(code, value)
+        elif cls in ATOMS:
+            self.miss_if(f"{is_other_type} or {code} != {name(value)}")
+        elif is_array(value):
+            # JAX would see this too, but a miss there is as slow as a small trace.
+            self.miss_if(f"{is_other_type} or {code}.shape != {name(value.shape)}")
+            self.miss_if(f"{code}.dtype != {name(value.dtype)}")
+            return [code]
+        elif (cls in (tuple, list) or _is_named(value)) and len(value) <= _MOST_UNROLLED:
+            self.miss_if(f"{is_other_type} or len({code}) != {len(value)}")
+            if cls is dict and value:
+                keys = name([*value, *map(type, value)])
+                self.miss_if(f"[*{code}, *map(type, {code})] != {keys}")
+            items = value.items() if cls is dict else enumerate(value)
+            return [x for key, item in items for x in self.add_argument(f"{code}[{key!r}]", item)]
+        else:
+            tree, found = f"tree{len(self.walks)}", Leaves()
+            expected = name(signature(value, found))
+            walk = f"{name(signature)}({code}, {tree} := {name(Leaves)}())"
+            self.miss_if(f"{walk} != {expected}", is_slow=True)
+            return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
+        return []
+
+    def add_field(self, module: Node, name: str, spec: Any) -> None:
+        fields, key = module._objmod_values, (id(module), name)
+        field, value = f"{self.name(fields)}[{name!r}]", fields[name]
+        if spec is ARRAY:
+            self._places[key] = [field]
+        elif (parts := [] if name in module._objmod_opaque else editable_parts(value)) is not None:
+            self.miss_if(f"{field} is not {self.name(value)}")
+            self.editable += parts
+        elif _is_named(value) and all(map(is_array, value.values())):
+            self._add_table(key, field, value)
+        else:
+            self._add_tree(key, field, value)
+
+    def _add_table(self, key: tuple[int, str], field: str, value: dict[str, Any]) -> None:
+        """A dict of arrays by name, as an optimizer's large state is, needs no walk."""
+        table = f"table{len(self.walks)}"
+        self.walks.append(f"{table} = {field}")
+        keys = self.name([*value])
+        self.miss_if(f"type({table}) is not dict or [*{table}] != {keys}", is_slow=True)
+        self._places[key] = [f"{table}[{name!r}]" for name in value]
+        if key in self._written:
+            self.walks.append(f"{table} = {table}.copy()")
+            self.stores.append(f"{field} = {table}")
+
+    def _add_tree(self, key: tuple[int, str], field: str, value: Any) -> None:
+        tree, found = f"tree{len(self.walks)}", Leaves()
+        spec, modules = self.name(found.add(value, stored_key)), self.name(found.modules)
+        walk = f"{self.name(_take_apart)}({field}, {spec}, {modules})"
+        self.miss_if(f"({tree} := {walk}) is None", is_slow=True)
+        self._places[key] = [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
+        if key in self._written:
+            self.stores.append(f"{field} = {self.name(_put_together)}({spec}, {tree})")
+
+    def check_editable(self) -> None:
+        for part in {id(part): part for part in self.editable}.values():
+            if isinstance(part, CellType):
+                contents = self.name(cell_value(part))
+                self.miss_if(f"{self.name(cell_value)}({self.name(part)}) is not {contents}")
+            else:
+                self._check_items(part)
+
+    def _check_items(self, container: Any) -> None:
+        items, expected = self.name(container), [*container]
+        if isinstance(container, dict):
+            self.checks.append(f"items = [*{items}, *{items}.values()]")
+            items, expected = "items", [*container, *container.values()]
+        self.miss_if(f"len({items}) != {len(expected)}")
+        if len(expected) > _MOST_UNROLLED:
+            self.miss_if(f"not all(map({self.name(is_)}, {items}, {self.name(expected)}))")
+        else:
+            for index, item in enumerate(expected):
+                self.miss_if(f"{items}[{index}] is not {self.name(item)}")
+
+    def place(self, slot: Slot) -> str:
+        return self._places[slot.key[:2]][slot.position]
