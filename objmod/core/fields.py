@@ -69,10 +69,7 @@ class FieldDescriptor:
         return value
 
     def __set__(self, module: Node, value: Any) -> None:
-        fields = writable_fields(module, self.name)
-        if self.name not in module._objmod_opaque:
-            value = _prepare(module, fields, self.name, value)
-        write(fields, module, self.name, value)
+        assign(module, self.name, value)
 
     def __delete__(self, module: Node) -> None:
         raise FieldError(f"{label(module, self.name)} cannot be deleted. Assign None to it.")
@@ -91,6 +88,16 @@ class FieldDescriptor:
         return self.__get__(module)
 
 
+def assign(module: Node, name: str, value: Any) -> None:
+    fields = writable_fields(module, name)
+    if type(value) in ATOMS and name not in module._objmod_kinds and MARKS not in fields:
+        fields[name] = value  # a shortcut, since a mode may be set before each jitted call
+    elif name in module._objmod_opaque:
+        write(fields, module, name, value)
+    else:
+        write(fields, module, name, _prepare(module, fields, name, value))
+
+
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     """`value` as the field will hold it."""
     marks = fields.get(MARKS, NO_MARKS)
@@ -101,8 +108,6 @@ def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     has_kind = name in module._objmod_kinds or marks.kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
         return number_as_array(value, fields.get(name), label(module, name))
-    if type(value) in ATOMS:
-        return value
     try:
         Leaves().add(value, stored_key)
     except (Refused, RecursionError) as reason:

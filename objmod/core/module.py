@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, dataclass_transform
 
 from objmod.core import copying, display, pytree
 from objmod.core.errors import BadTypeError
-from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, buffer, field, undeclared
+from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, assign, buffer, field, undeclared
 from objmod.core.modes import set_training
 from objmod.core.node import MARKS, Node, blank
 from objmod.core.scope import fields_of, here
@@ -67,10 +67,12 @@ class Module(Node, metaclass=_ModuleMeta):
             return blank(cls, here())
 
         def __setattr__(self, name: str, value: Any) -> None:
-            is_declared = name in self._objmod_fields
-            if not is_declared and not hasattr(getattr(type(self), name, None), "__set__"):
+            if name in self._objmod_fields:
+                assign(self, name, value)
+            elif hasattr(getattr(type(self), name, None), "__set__"):
+                object.__setattr__(self, name, value)
+            else:
                 raise undeclared(self, name, value)
-            object.__setattr__(self, name, value)
 
         @property
         def __dict__(self) -> dict[str, Any]:
