@@ -114,16 +114,19 @@ def replay(jaxpr: Any, *inputs: Any) -> list[Any]:
 
 def replay_whole(jaxpr: Any, *inputs: Any) -> list[Any]:
     """`replay` as one call, since binding each operation again adds a quarter to a first call."""
-    types = tuple(variable.aval for variable in jaxpr.outvars)
 
-    def staged(*_: Any) -> list[Any]:
-        return _placeholder.bind(np.False_, types=types)
+    def staged(x: Any) -> tuple[Any, Any]:
+        return ~x, ~x
 
-    # JAX fills in the call's many options, for a body with the same types that is then swapped.
-    with jax.debug_key_reuse(False):
-        (call,) = jax.make_jaxpr(jax.jit(staged))(*inputs).eqns
+    # JAX fills in the call's many options. Those with an item for each input or output are widened.
+    (call,) = jax.make_jaxpr(jax.jit(staged))(np.False_).eqns
+    counts = {1: len(inputs), 2: len(jaxpr.outvars)}
+    options = {
+        name: option[:1] * counts[len(option)] if type(option) is tuple and option else option
+        for name, option in call.params.items()
+    }
     body = call.params["jaxpr"].replace(jaxpr=jaxpr, consts=[])
-    return call.primitive.bind(*inputs, **call.params | {"jaxpr": body})
+    return call.primitive.bind(*inputs, **options | {"jaxpr": body})
 
 
 def stage_call(

@@ -11,9 +11,9 @@ from typing import Any
 from objmod.core.graph import Slot
 from objmod.core.node import Node
 from objmod.core.static import ATOMS, argument_key, cell_value, changeable_within, stored_key
-from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, open_container
+from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, leaves_of, open_container
 
-_MOST_UNROLLED = 256  # a longer container is checked by a loop, or plans would be slow to compile
+_MOST_UNROLLED = 256  # a larger container is checked by a loop, or plans would be slow to compile
 
 
 def signature(tree: Any, leaves: Leaves) -> Hashable:
@@ -37,10 +37,6 @@ def editable_parts(value: Any) -> list[Any] | None:
     return parts
 
 
-def _is_named(value: Any) -> bool:
-    return type(value) is dict and all(type(key) is str for key in value)
-
-
 def _take_apart(value: Any, spec: Any, modules: list[Node]) -> Leaves | None:
     found = Leaves()
     is_same = found.add(value, stored_key) == spec and all(map(is_, found.modules, modules))
@@ -59,6 +55,7 @@ class Guards:
         self.checks: list[str] = []
         self.walks: list[str] = []  # slower checks, which come last so that most misses are quick
         self.editable: list[Any] = []
+        self.known_by_id: list[Node] = []
         self.stores: list[str] = []  # a container that is written is replaced, not edited
         self._places: dict[tuple[int, str], list[str]] = {}  # an expression for each of its arrays
         self._written = {slot.key[:2] for slot in written}
@@ -73,39 +70,46 @@ class Guards:
         (self.walks if is_slow else self.checks).append(f"if {condition}: return MISS")
 
     def expect(self, code: str, value: Any) -> None:
-        """Check identity. A module is known by its id, so that the plan does not keep it alive."""
-        if isinstance(value, Node):
-            self.miss_if(f"id({code}) != {self.name(id(value))}")
-        else:
-            self.miss_if(f"{code} is not {self.name(value)}")
+        self.miss_if(f"{code} is not {self.name(value)}")
 
-    def add_argument(self, code: str, value: Any) -> list[str]:
-        """Check that `code` has the signature of `value`. Gives an expression for each array."""
+    def expect_weakly(self, code: str, module: Node) -> None:
+        self.known_by_id.append(module)
+        self.miss_if(f"id({code}) != {self.name(id(module))}")
+
+    def add_container(self, code: str, container: Any) -> list[str]:
+        """Check `code` against a tuple, list or dict. Gives an expression for each array."""
+        cls = type(container)
+        if not code.isidentifier():
+            self.checks.append(f"part{len(self.checks)} = {code}")
+            code = f"part{len(self.checks) - 1}"
+        self.miss_if(f"type({code}) is not {self.name(cls)} or len({code}) != {len(container)}")
+        if cls is dict and container:
+            keys = self.name([*container, *map(type, container)])
+            self.miss_if(f"[*{code}, *map(type, {code})] != {keys}")
+        arrays: list[str] = []
+        for key, item in container.items() if cls is dict else enumerate(container):
+            arrays += self._add_argument(f"{code}[{self.name(key) if cls is dict else key}]", item)
+        return arrays
+
+    def _add_argument(self, code: str, value: Any) -> list[str]:
         name, cls = self.name, type(value)
-        is_other_type = f"type({code}) is not {name(cls)}"
         if isinstance(value, Node):
-            self.expect(code, value)
-        elif cls in ATOMS:
-            self.miss_if(f"{is_other_type} or {code} != {name(value)}")
-        elif is_array(value):
-            # JAX would see this too, but a miss there is as slow as a small trace.
-            self.miss_if(f"{is_other_type} or {code}.shape != {name(value.shape)}")
+            self.expect_weakly(code, value)
+            return []
+        if cls in ATOMS:
+            self.miss_if(f"type({code}) is not {name(cls)} or {code} != {name(value)}")
+            return []
+        if is_array(value):
+            # JAX would see a new shape or dtype too, but a miss there is slow.
+            self.miss_if(f"type({code}) is not {name(cls)} or {code}.shape != {name(value.shape)}")
             self.miss_if(f"{code}.dtype != {name(value.dtype)}")
             return [code]
-        elif (cls in (tuple, list) or _is_named(value)) and len(value) <= _MOST_UNROLLED:
-            self.miss_if(f"{is_other_type} or len({code}) != {len(value)}")
-            if cls is dict and value:
-                keys = name([*value, *map(type, value)])
-                self.miss_if(f"[*{code}, *map(type, {code})] != {keys}")
-            items = value.items() if cls is dict else enumerate(value)
-            return [x for key, item in items for x in self.add_argument(f"{code}[{key!r}]", item)]
-        else:
-            tree, found = f"tree{len(self.walks)}", Leaves()
-            expected = name(signature(value, found))
-            walk = f"{name(signature)}({code}, {tree} := {name(Leaves)}())"
-            self.miss_if(f"{walk} != {expected}", is_slow=True)
-            return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
-        return []
+        if cls in (tuple, list, dict) and len(leaves_of(value)) <= _MOST_UNROLLED:
+            return self.add_container(code, value)
+        tree, found = f"tree{len(self.walks)}", Leaves()
+        walk = f"{name(signature)}({code}, {tree} := {name(Leaves)}())"
+        self.miss_if(f"{walk} != {name(signature(value, found))}", is_slow=True)
+        return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
 
     def add_field(self, module: Node, name: str, spec: Any) -> None:
         fields, key = module._objmod_values, (id(module), name)
@@ -113,9 +117,9 @@ class Guards:
         if spec is ARRAY:
             self._places[key] = [field]
         elif (parts := [] if name in module._objmod_opaque else editable_parts(value)) is not None:
-            self.miss_if(f"{field} is not {self.name(value)}")
+            self.expect(field, value)
             self.editable += parts
-        elif _is_named(value) and all(map(is_array, value.values())):
+        elif type(value) is dict and all(type(k) is str and is_array(value[k]) for k in value):
             self._add_table(key, field, value)
         else:
             self._add_tree(key, field, value)
@@ -143,8 +147,7 @@ class Guards:
     def check_editable(self) -> None:
         for part in {id(part): part for part in self.editable}.values():
             if isinstance(part, CellType):
-                contents = self.name(cell_value(part))
-                self.miss_if(f"{self.name(cell_value)}({self.name(part)}) is not {contents}")
+                self.expect(f"{self.name(cell_value)}({self.name(part)})", cell_value(part))
             else:
                 self._check_items(part)
 
@@ -158,7 +161,7 @@ class Guards:
             self.miss_if(f"not all(map({self.name(is_)}, {items}, {self.name(expected)}))")
         else:
             for index, item in enumerate(expected):
-                self.miss_if(f"{items}[{index}] is not {self.name(item)}")
+                self.expect(f"{items}[{index}]", item)
 
     def place(self, slot: Slot) -> str:
         return self._places[slot.key[:2]][slot.position]

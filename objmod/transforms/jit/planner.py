@@ -28,6 +28,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 
 from objmod.core.graph import GraphDef, unflatten
+from objmod.core.node import Node
 from objmod.core.scope import marks_written
 from objmod.core.static import Refused
 from objmod.core.tree import ARRAY
@@ -77,10 +78,11 @@ def _compiled(source: str) -> CodeType:
 def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
     """Check all that the call depends on. Gives an expression for each of its arrays."""
     bare = [*map(guards.name, sources.held)]
-    bare += guards.add_argument("args", sources.args)
-    bare += guards.add_argument("kwargs", sources.kwargs)
+    bare += guards.add_container("args", sources.args)
+    bare += guards.add_container("kwargs", sources.kwargs)
     for read in sources.variables.readers:
-        guards.expect(f"{guards.name(read)}()", value := read())
+        code, value = f"{guards.name(read)}()", read()
+        (guards.expect_weakly if isinstance(value, Node) else guards.expect)(code, value)
         if holds_modules(value):
             guards.editable += editable_parts(value) or ()
     # A new mark adds a field, which no other check sees.
@@ -93,14 +95,15 @@ def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
     return bare + [guards.place(slot) for slot in call.slots() if slot]
 
 
-def make_plan(entry: Entry, call: Call, sources: Sources, donate: bool, held: Any) -> Plan:
-    """A plan for a call that is about to run. `held` lives as long as the plan."""
+def make_plan(entry: Entry, call: Call, sources: Sources, donate: bool, forget: Any) -> Plan:
+    """A plan for a call that is about to run. `forget` is called when one of its modules dies."""
     outcome = entry.outcome.map_modules(call.modules.__getitem__)
     written = outcome.updated
     guards = Guards(written)
     name = guards.name
-    name(held)
     arrays = _add_guards(guards, call, sources)
+    # An id means nothing once its module has died. Being named, these live as long as the plan.
+    name([weakref.ref(x, forget) for x in call.modules + guards.known_by_id])
     if donate and entry.overwritten:  # an array that is held twice must not be donated
         ids = ", ".join(f"id({x})" for x in arrays)
         guards.miss_if(f"len({{{ids}}}) < {len(arrays)}", is_slow=True)

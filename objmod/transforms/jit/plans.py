@@ -15,7 +15,7 @@ from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.guards import signature
 from objmod.transforms.jit.planner import MISS, Plan, Sources, make_plan
 
-_MOST_TRIED = 4
+_MOST_TRIED = 8
 _MOST_KEYS = 1024
 
 
@@ -25,6 +25,7 @@ class Plans:
     def __init__(self) -> None:
         self.recent: list[Plan] = []
         self._filed: dict[Hashable, list[Plan]] = {}
+        self._seen: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         _everyones.add(weakref.ref(self, _everyones.discard))
 
     def run_filed(self, sources: Sources) -> Any:
@@ -43,17 +44,21 @@ class Plans:
         if len(self._filed) >= _MOST_KEYS:
             self.clear()
         key, owner = _key(sources), weakref.ref(self)
+        if new := {id(x): x for x in call.modules if id(x) not in self._seen}:
+            self._seen.update(new)
+            self._drop(key)  # older plans would keep the children that these replaced alive
 
         def forget(_: object) -> None:
             if plans := owner():
-                plans.recent = []
-                plans._filed.pop(key, None)
+                plans._drop(key)
 
-        # A plan knows modules by their ids, which mean nothing once they have died.
-        modules = [*call.modules, *[x for x in sources.variables.values() if isinstance(x, Node)]]
-        plan = make_plan(entry, call, sources, donate, [weakref.ref(x, forget) for x in modules])
+        plan = make_plan(entry, call, sources, donate, forget)
         _put_first(plan, self._filed.setdefault(key, []))
         _put_first(plan, self.recent)
+
+    def _drop(self, key: Hashable) -> None:
+        self.recent = []
+        self._filed.pop(key, None)
 
     def clear(self) -> None:
         self.recent, self._filed = [], {}
