@@ -1,6 +1,8 @@
 """After calls that take `filter_jit`'s warm path, each of its guards still sees its change."""
 
 import collections
+import enum
+import functools
 import gc
 import sys
 import weakref
@@ -63,6 +65,7 @@ class Everything(om.Module):
         )
         self.table[next(iter(self.table))] += 1
         self.taps[0] += 1
+        x += 10 * (type(self.children) is tuple)
         return x + (type(self.scale) is float) + len(om.state(self, om.Frozen))
 
 
@@ -91,6 +94,8 @@ CHANGES = {
     "a child of another class": assign("child", lambda: Gain(7)),
     "a new tie": lambda model: setattr(model, "child", model.children[0]),
     "a longer list": lambda model: model.children.append(Counter(8)),
+    "a new list": assign("children", lambda: [Counter(7), Counter(8)]),
+    "a list to a tuple": lambda model: setattr(model, "children", tuple(model.children)),
     "a list's order": lambda model: model.children.reverse(),
     "a static item": lambda model: model.sizes.__setitem__(0, 9),
     "an item moved to the next list": lambda model: model.nested[1].insert(
@@ -178,8 +183,8 @@ def test_any_text_can_be_a_key_of_a_written_dict():
     assert model.value == {key: index + 3 for index, key in enumerate(keys)}
 
 
-def python_calls(fn):
-    """How many of objmod's Python functions `fn()` runs."""
+def files_run(fn):
+    """The file of each of objmod's Python functions that `fn()` runs."""
     files = []
     sys.setprofile(
         lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
@@ -188,7 +193,11 @@ def python_calls(fn):
         fn()
     finally:
         sys.setprofile(None)
-    return sum(name.startswith(om.__path__[0]) for name in files)
+    return [name for name in files if name.startswith(om.__path__[0])]
+
+
+def is_slow(fn):
+    return any(name.endswith("entry.py") for name in files_run(fn))
 
 
 def train_step(model, optimizer, x):
@@ -205,7 +214,7 @@ def test_a_warm_call_runs_no_python_for_each_module(route):
         jitted = om.filter_jit(lambda *args, held=held: train_step(*held, *args))
         for _ in range(2):
             jitted(*given, x)
-        counts.append(python_calls(lambda: jitted(*given, x)))  # noqa: B023
+        counts.append(len(files_run(lambda: jitted(*given, x))))  # noqa: B023
     assert counts[0] == counts[1]
 
 
@@ -218,7 +227,7 @@ def test_alternating_models_and_modes_stay_warm():
     for turn in range(12):
         model = models[turn % 2]
         model.training = turn % 4 < 2
-        counts.append(python_calls(lambda m=model: results.append(jitted(m, x))))
+        counts.append(len(files_run(lambda m=model: results.append(jitted(m, x)))))
     assert results == [3, 4, 2, 3] * 3
     assert max(counts[8:]) < min(counts[:4]) / 5
 
@@ -262,6 +271,154 @@ def test_changed_arguments_are_seen():
     assert [jitted(two, x), jitted(two, x), jitted(three, x)] == [2, 2, 3]
     assert [jitted(two, x, 2), jitted(two, x, 3), jitted(two, x, power=4)] == [4, 8, 16]
     assert jitted(two, f32([1, 2])).tolist() == [2, 4]
+
+
+Batch = collections.namedtuple("Batch", "first second")
+Name = enum.StrEnum("Name", "a")
+
+# Each takes two modules, and gives the arguments before and after a change.
+ARGUMENT_CHANGES = {
+    "their number": lambda *_: ([1], [1, 2]),
+    "an int": lambda *_: ([1], [2]),
+    "an int to an equal bool": lambda *_: ([1], [True]),
+    "an int to an equal float": lambda *_: ([1], [1.0]),
+    "the sign of a zero": lambda *_: ([0.0], [-0.0]),
+    "None to an array": lambda *_: ([None], [f32(1)]),
+    "an array to a number": lambda *_: ([f32(1)], [1.0]),
+    "an array to a module": lambda one, _: ([f32(1)], [one]),
+    "an array's value": lambda *_: ([f32(1)], [f32(2)]),
+    "an array's shape": lambda *_: ([f32(1)], [f32([1, 2])]),
+    "an array's dtype": lambda *_: ([f32(1)], [jnp.int32(1)]),
+    "a NumPy scalar": lambda *_: ([np.float32(1)], [np.float32(2)]),
+    "a module": lambda one, two: ([one], [two]),
+    "a module to None": lambda one, _: ([one], [None]),
+    "a module in a list": lambda one, two: ([[one]], [[two]]),
+    "a tuple to a list": lambda *_: ([(f32(1),)], [[f32(1)]]),
+    "a tuple to a named one": lambda *_: ([(1, 2)], [Batch(1, 2)]),
+    "a list's length": lambda *_: ([[f32(1)]], [[f32(1), f32(2)]]),
+    "an empty dict": lambda *_: ([{}], [{"a": 1}]),
+    "a dict's key": lambda *_: ([{"a": f32(1)}], [{"b": f32(1)}]),
+    "the class of a dict's key": lambda *_: ([{"a": 1}], [{Name.a: 1}]),
+    "a dict's number key": lambda *_: ([{1: f32(1)}], [{True: f32(1)}]),
+    "a dict's order": lambda *_: ([{"a": f32(1), "b": f32(2)}], [{"b": f32(2), "a": f32(1)}]),
+    "an array in a named tuple": lambda *_: ([Batch(f32(1), 2)], [Batch(f32(3), 2)]),
+    "an int in a named tuple": lambda *_: ([Batch(f32(1), 2)], [Batch(f32(1), 3)]),
+    "a module in a named tuple": lambda one, two: ([Batch(one, 2)], [Batch(two, 2)]),
+    "the end of a long list": lambda *_: ([[1] * 300], [[1] * 299 + [2]]),
+}
+
+
+def inspect_arguments(*args, **kwargs):
+    """The arguments' structure as text, and their arrays."""
+    arrays = []
+
+    def text(value):
+        if isinstance(value, dict):
+            return repr([(key, text(item)) for key, item in value.items()])
+        if isinstance(value, list | tuple):
+            return f"{type(value).__name__}{[*map(text, value)]}"
+        if isinstance(value, Gain | jax.Array | np.generic):
+            arrays.append(getattr(value, "w", value))
+            return f"{isinstance(value, Gain)} {arrays[-1].dtype}{arrays[-1].shape}"
+        return repr(value)
+
+    return text((args, kwargs)), arrays
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+@pytest.mark.parametrize("change", ARGUMENT_CHANGES)
+def test_a_change_of_arguments_after_warm_calls_is_seen(change, by_keyword):
+    before, after = ARGUMENT_CHANGES[change](Gain(2), Gain(3))
+    jitted = om.filter_jit(lambda *args, **kwargs: inspect_arguments(*args, **kwargs))
+    for given in (before, before, after, after, before):
+        args, kwargs = ((), dict(zip("pq", given, strict=False))) if by_keyword else (given, {})
+        (text, arrays), expected = jitted(*args, **kwargs), inspect_arguments(*args, **kwargs)
+        assert (text, [x.tolist() for x in arrays]) == (
+            expected[0],
+            [x.tolist() for x in expected[1]],
+        )
+
+
+def test_arrays_from_every_source_reach_their_places():
+    def digits(held, first, batch, named, model, *, last):
+        found = [held, first, batch.first, batch.second, named["a"], model.w, last]
+        return sum(digit * 10**place for place, digit in enumerate(reversed(found)))
+
+    jitted, model = om.filter_jit(functools.partial(digits, f32(1))), Gain(6)
+    for last in (7, 8, 9):
+        found = jitted(f32(2), Batch(f32(3), f32(4)), {"a": f32(5)}, model, last=f32(last))
+        assert found == 1234560 + last
+
+
+VARIANTS = {
+    "models": lambda model, n: (Gain(n), f32(1), 0),
+    "shapes": lambda model, n: (model, jnp.ones(n + 1), 0),
+    "dtypes": lambda model, n: (model, jnp.ones(n // 2, jnp.int32 if n % 2 else jnp.float32), 0),
+    "static values": lambda model, n: (model, f32(1), n),
+}
+
+
+@pytest.mark.parametrize("count", [2, 10])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_calls_that_take_turns_never_reach_the_slow_path_again(variant, count):
+    def shifted(model, x, shift):
+        return model(x) + shift
+
+    jitted, model = om.filter_jit(shifted), Gain(2)
+    calls = [VARIANTS[variant](model, n) for n in range(count)]
+    assert all(is_slow(functools.partial(jitted, *args)) for args in calls)
+    for args in calls * 2:
+        assert not is_slow(functools.partial(jitted, *args))
+        assert_close(jitted(*args), shifted(*args))
+
+
+def test_a_dropped_function_frees_what_it_captured_at_once():
+    def run():
+        model = Gain(2)
+        jitted = om.filter_jit(lambda x: model(x))
+        assert [jitted(f32(1)) for _ in range(3)] == [2, 2, 2]
+        return weakref.ref(model)
+
+    assert run()() is None
+
+
+@pytest.mark.parametrize("hold", [lambda m: m, lambda m: [m], lambda m: Batch(m, 1)])
+def test_a_dropped_argument_frees_its_arrays_at_once(hold):
+    jitted, model = om.filter_jit(lambda held: jax.tree.leaves(held)[0] * 2), Gain(2)
+    assert [jitted(hold(model)) for _ in range(3)] == [4, 4, 4]
+    weight = weakref.ref(model.w)
+    del model
+    assert weight() is None
+
+
+@pytest.mark.parametrize("hold", [lambda child: child, lambda child: [child]])
+def test_a_replaced_child_is_freed_by_the_next_call(hold):
+    jitted, model = om.filter_jit(lambda model: jax.tree.leaves(model)[0] * 2), Box(hold(Gain(0)))
+    jitted(model)
+    for w in range(1, 4):
+        weight = weakref.ref(jax.tree.leaves(model)[0])
+        model.value = hold(Gain(w))
+        assert jitted(model) == 2 * w
+        assert weight() is None
+
+
+def test_children_that_take_turns_stay_warm():
+    jitted, model, heads = om.filter_jit(lambda box: box.value.w), Box(None), (Gain(0), Gain(1))
+    for turn in range(8):
+        model.value = heads[turn % 2]
+        assert is_slow(lambda: jitted(model)) == (turn < 3)
+        assert jitted(model) == turn % 2
+
+
+def test_a_named_module_at_a_dead_ones_address_is_not_taken_for_it():
+    model, addresses = None, set()
+    jitted = om.filter_jit(lambda: type(model).__name__)
+    for cls in [Gain, Counter] * 4:
+        model = None
+        model = cls()
+        addresses.add(id(model))
+        assert [jitted(), jitted()] == [cls.__name__] * 2
+    assert len(addresses) < 8
 
 
 def test_a_new_module_at_a_dead_ones_address_is_not_taken_for_it():
