@@ -74,6 +74,7 @@ class Entry:
         self.updated = [number_of[slot.key] for slot in staged.outcome.updated]
         module_numbers = {id(module): number for number, module in enumerate(call.modules)}
         self.outcome = staged.outcome.map_modules(lambda module: module_numbers[id(module)])
+        self.output_count = len(staged.out_types)
         self.is_reusable = not any(isinstance(x, jax.core.Tracer) for x in staged.constants)
 
         types = dict(zip(self.inputs, [v.aval for v in staged.jaxpr.invars], strict=False))

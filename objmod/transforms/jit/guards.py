@@ -8,6 +8,8 @@ from operator import is_
 from types import CellType
 from typing import Any
 
+import jax
+
 from objmod.core.graph import Slot
 from objmod.core.node import Node
 from objmod.core.static import ATOMS, argument_key, cell_value, changeable_within, stored_key
@@ -76,38 +78,39 @@ class Guards:
         self.known_by_id.append(module)
         self.miss_if(f"id({code}) != {self.name(id(module))}")
 
-    def add_container(self, code: str, container: Any) -> list[str]:
-        """Check `code` against a tuple, list or dict. Gives an expression for each array."""
-        cls = type(container)
-        if not code.isidentifier():
-            self.checks.append(f"part{len(self.checks)} = {code}")
-            code = f"part{len(self.checks) - 1}"
-        self.miss_if(f"type({code}) is not {self.name(cls)} or len({code}) != {len(container)}")
-        if cls is dict and container:
+    def add_items(self, variable: str, container: Any) -> list[str]:
+        """Check the items of a tuple, list or dict. Gives an expression for each array."""
+        if not container:
+            self.miss_if(variable)
+            return []
+        if type(container) is dict:
             keys = self.name([*container, *map(type, container)])
-            self.miss_if(f"[*{code}, *map(type, {code})] != {keys}")
-        arrays: list[str] = []
-        for key, item in container.items() if cls is dict else enumerate(container):
-            arrays += self._add_argument(f"{code}[{self.name(key) if cls is dict else key}]", item)
-        return arrays
+            self.miss_if(f"[*{variable}, *map(type, {variable})] != {keys}")
+            variable, container = f"{variable}.values()", container.values()
+        else:
+            self.miss_if(f"len({variable}) != {len(container)}")
+        items = {f"item{len(self.checks)}_{index}": item for index, item in enumerate(container)}
+        self.checks.append(f"[{', '.join(items)}] = {variable}")
+        return [array for pair in items.items() for array in self._add_argument(*pair)]
 
-    def _add_argument(self, code: str, value: Any) -> list[str]:
+    def _add_argument(self, variable: str, value: Any) -> list[str]:
         name, cls = self.name, type(value)
         if isinstance(value, Node):
-            self.expect_weakly(code, value)
+            self.expect_weakly(variable, value)
             return []
+        self.miss_if(f"type({variable}) is not {name(cls)}")
         if cls in ATOMS:
-            self.miss_if(f"type({code}) is not {name(cls)} or {code} != {name(value)}")
+            self.miss_if(f"{variable} != {name(value)}")
             return []
-        if is_array(value):
-            # JAX would see a new shape or dtype too, but a miss there is slow.
-            self.miss_if(f"type({code}) is not {name(cls)} or {code}.shape != {name(value.shape)}")
-            self.miss_if(f"{code}.dtype != {name(value.dtype)}")
-            return [code]
+        if is_array(value):  # JAX would see a new shape or dtype too, but a miss there is slow
+            for part in ["aval"] if isinstance(value, jax.Array) else ["shape", "dtype"]:
+                found, expected = f"{variable}.{part}", name(getattr(value, part))
+                self.miss_if(f"{found} is not {expected} and {found} != {expected}")
+            return [variable]
         if cls in (tuple, list, dict) and len(leaves_of(value)) <= _MOST_UNROLLED:
-            return self.add_container(code, value)
+            return self.add_items(variable, value)
         tree, found = f"tree{len(self.walks)}", Leaves()
-        walk = f"{name(signature)}({code}, {tree} := {name(Leaves)}())"
+        walk = f"{name(signature)}({variable}, {tree} := {name(Leaves)}())"
         self.miss_if(f"{walk} != {name(signature(value, found))}", is_slow=True)
         return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
 

@@ -78,8 +78,8 @@ def _compiled(source: str) -> CodeType:
 def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
     """Check all that the call depends on. Gives an expression for each of its arrays."""
     bare = [*map(guards.name, sources.held)]
-    bare += guards.add_container("args", sources.args)
-    bare += guards.add_container("kwargs", sources.kwargs)
+    bare += guards.add_items("args", sources.args)
+    bare += guards.add_items("kwargs", sources.kwargs)
     for read in sources.variables.readers:
         code, value = f"{guards.name(read)}()", read()
         (guards.expect_weakly if isinstance(value, Node) else guards.expect)(code, value)
@@ -107,7 +107,7 @@ def make_plan(entry: Entry, call: Call, sources: Sources, donate: bool, forget: 
     if donate and entry.overwritten:  # an array that is held twice must not be donated
         ids = ", ".join(f"id({x})" for x in arrays)
         guards.miss_if(f"len({{{ids}}}) < {len(arrays)}", is_slow=True)
-    writes = [f"{guards.place(x)} = outputs[{n}]" for n, x in enumerate(written, -len(written))]
+    targets = ["_"] * (entry.output_count - len(written)) + [*map(guards.place, written)]
     result = "outputs[0]"
     if outcome.graph.key[0][1][0] is not ARRAY:
         kept = [*map(weakref.ref, outcome.kept)]
@@ -116,7 +116,7 @@ def make_plan(entry: Entry, call: Call, sources: Sources, donate: bool, forget: 
         checks="\n        ".join(guards.checks + guards.walks),
         jitted=name(entry.jitted(donate)),
         inputs=", ".join(arrays[number] for number in entry.inputs),
-        writes="\n    ".join(writes + guards.stores),
+        writes="\n    ".join([f"[{', '.join(targets)}] = outputs", *guards.stores]),
         result=result,
     )
     # A copy of the code, since Python specializes it for one namespace.
