@@ -84,8 +84,8 @@ class Guards:
             self.miss_if(variable)
             return []
         if type(container) is dict:
-            keys = self.name([*container, *map(type, container)])
-            self.miss_if(f"[*{variable}, *map(type, {variable})] != {keys}")
+            keys = self.name([*map(type, container), *container])
+            self.miss_if(f"[*map(type, {variable}), *{variable}] != {keys}")
             variable, container = f"{variable}.values()", container.values()
         else:
             self.miss_if(f"len({variable}) != {len(container)}")

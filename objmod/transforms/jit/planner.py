@@ -1,20 +1,21 @@
 """Writing a *plan*: the code that one would write by hand to repeat a call on the same modules.
 
-For a model with a mode and a counter, where `v0` is the dict of its fields, it comes to this:
+For a model with a mode and a counter, where `v0` is the dict of its fields, it is roughly this:
 
     def plan(args, kwargs):
         try:
             if len(args) != 2 or kwargs: return MISS
-            if id(args[0]) != v1 or args[1].shape != v2: return MISS
+            [model, x] = args
+            if id(model) != v1 or x.aval != v2: return MISS
             if v0['training'] is not v3: return MISS
-            outputs = v4(args[1], v0['weight'], v0['calls'])
+            outputs = v4(x, v0['weight'], v0['calls'])
         except MISSES:
             return MISS
-        v0['calls'] = outputs[-1]
+        [_, v0['calls']] = outputs
         return outputs[0]
 
-The code is generated because, on a small model, loops over the arguments and fields add a third to
-the time of a call.
+The code is generated because, on a small model, loops over the fields add a fifth to the time of a
+call.
 """
 
 import builtins
@@ -50,7 +51,8 @@ def plan(args, kwargs):
         outputs = {jitted}({inputs})
     except MISSES:
         return MISS
-    {writes}
+    [{targets}] = outputs
+    {stores}
     return {result}
 """
 
@@ -95,7 +97,9 @@ def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
     return bare + [guards.place(slot) for slot in call.slots() if slot]
 
 
-def make_plan(entry: Entry, call: Call, sources: Sources, donate: bool, forget: Any) -> Plan:
+def make_plan(
+    entry: Entry, call: Call, sources: Sources, donate: bool, forget: Callable[[Any], None]
+) -> Plan:
     """A plan for a call that is about to run. `forget` is called when one of its modules dies."""
     outcome = entry.outcome.map_modules(call.modules.__getitem__)
     written = outcome.updated
@@ -116,7 +120,8 @@ def make_plan(entry: Entry, call: Call, sources: Sources, donate: bool, forget: 
         checks="\n        ".join(guards.checks + guards.walks),
         jitted=name(entry.jitted(donate)),
         inputs=", ".join(arrays[number] for number in entry.inputs),
-        writes="\n    ".join([f"[{', '.join(targets)}] = outputs", *guards.stores]),
+        targets=", ".join(targets),
+        stores="\n    ".join(guards.stores),
         result=result,
     )
     # A copy of the code, since Python specializes it for one namespace.
