@@ -372,6 +372,16 @@ def test_calls_that_take_turns_never_reach_the_slow_path_again(variant, count):
         assert_close(jitted(*args), shifted(*args))
 
 
+def test_a_call_that_comes_back_is_as_quick_as_it_was():
+    jitted, x, models = om.filter_jit(call), f32(1), [Gain(w) for w in range(20)]
+    repeat = functools.partial(jitted, models[0], x)
+    repeat()
+    at_first = files_run(repeat)
+    for model in [*models, models[0]]:
+        assert jitted(model, x) == model.w
+    assert files_run(repeat) == at_first
+
+
 def test_a_dropped_function_frees_what_it_captured_at_once():
     def run():
         model = Gain(2)
