@@ -339,6 +339,14 @@ def test_a_change_of_arguments_after_warm_calls_is_seen(change, by_keyword):
         )
 
 
+def test_the_class_of_a_key_in_a_dict_of_arrays_is_watched():
+    model = Box({"a": f32(1)})
+    jitted = om.filter_jit(lambda model: [type(key).__name__ for key in model.value])
+    assert [jitted(model), jitted(model)] == [["str"], ["str"]]
+    model.value[Name.a] = model.value.pop("a")
+    assert jitted(model) == ["Name"]
+
+
 def test_arrays_from_every_source_reach_their_places():
     def digits(held, first, batch, named, model, *, last):
         found = [held, first, batch.first, batch.second, named["a"], model.w, last]

@@ -78,14 +78,17 @@ class Guards:
         self.known_by_id.append(module)
         self.miss_if(f"id({code}) != {self.name(id(module))}")
 
+    def _has_other_keys(self, variable: str, expected: dict[Any, Any]) -> str:
+        keys = self.name([*map(type, expected), *expected])  # a StrEnum equals its text
+        return f"[*map(type, {variable}), *{variable}] != {keys}"
+
     def add_items(self, variable: str, container: Any) -> list[str]:
         """Check the items of a tuple, list or dict. Gives an expression for each array."""
         if not container:
             self.miss_if(variable)
             return []
         if type(container) is dict:
-            keys = self.name([*map(type, container), *container])
-            self.miss_if(f"[*map(type, {variable}), *{variable}] != {keys}")
+            self.miss_if(self._has_other_keys(variable, container))
             variable, container = f"{variable}.values()", container.values()
         else:
             self.miss_if(f"len({variable}) != {len(container)}")
@@ -131,8 +134,8 @@ class Guards:
         """A dict of arrays by name, as an optimizer's large state is, needs no walk."""
         table = f"table{len(self.walks)}"
         self.walks.append(f"{table} = {field}")
-        keys = self.name([*value])
-        self.miss_if(f"type({table}) is not dict or [*{table}] != {keys}", is_slow=True)
+        has_other_keys = self._has_other_keys(table, value)
+        self.miss_if(f"type({table}) is not dict or {has_other_keys}", is_slow=True)
         self._places[key] = [f"{table}[{name!r}]" for name in value]
         if key in self._written:
             self.walks.append(f"{table} = {table}.copy()")
