@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from objmod.core.graph import Slot
+from objmod.core.kinds import OptState
 from objmod.core.node import Node
 from objmod.core.static import ATOMS, argument_key, cell_value, changeable_within, stored_key
 from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, leaves_of, open_container
@@ -126,15 +127,18 @@ class Guards:
             self.expect(field, value)
             self.editable += parts
         elif type(value) is dict and all(type(k) is str and is_array(value[k]) for k in value):
-            self._add_table(key, field, value)
+            self._add_table(key, field, value, module._objmod_kinds.get(name) is OptState)
         else:
             self._add_tree(key, field, value)
 
-    def _add_table(self, key: tuple[int, str], field: str, value: dict[str, Any]) -> None:
+    def _add_table(self, key: tuple[int, str], field: str, value: Any, has_paths: bool) -> None:
         """A dict of arrays by name, as an optimizer's large state is, needs no walk."""
         table = f"table{len(self.walks)}"
         self.walks.append(f"{table} = {field}")
-        has_other_keys = self._has_other_keys(table, value)
+        if has_paths:  # only a path's text counts, and comparing classes adds 3% to a small step
+            has_other_keys = f"[*{table}] != {self.name([*value])}"
+        else:
+            has_other_keys = self._has_other_keys(table, value)
         self.miss_if(f"type({table}) is not dict or {has_other_keys}", is_slow=True)
         self._places[key] = [f"{table}[{name!r}]" for name in value]
         if key in self._written:
