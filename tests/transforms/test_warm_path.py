@@ -339,12 +339,30 @@ def test_a_change_of_arguments_after_warm_calls_is_seen(change, by_keyword):
         )
 
 
-def test_the_class_of_a_key_in_a_dict_of_arrays_is_watched():
-    model = Box({"a": f32(1)})
-    jitted = om.filter_jit(lambda model: [type(key).__name__ for key in model.value])
-    assert [jitted(model), jitted(model)] == [["str"], ["str"]]
-    model.value[Name.a] = model.value.pop("a")
-    assert jitted(model) == ["Name"]
+class Moments(om.Module):
+    value: dict = om.field(kind=om.OptState)
+
+
+KEY_CHANGES = {
+    "class": lambda table: table.update({Name.a: table.pop("a")}),
+    "text": lambda table: rename(table, "a", "b"),
+    "one more": lambda table: table.update(b=f32(2)),
+    "none left": dict.clear,
+}
+
+
+@pytest.mark.parametrize("size", [1, 300])
+@pytest.mark.parametrize("holder", [Box, Moments])
+@pytest.mark.parametrize("change", KEY_CHANGES)
+def test_the_keys_of_a_dict_of_arrays_are_watched(change, holder, size):
+    def keys(model):
+        return repr([*model.value])
+
+    model = holder({str(n): f32(n) for n in range(size - 1)} | {"a": f32(1)})
+    jitted, before = om.filter_jit(keys), keys(model)
+    assert [jitted(model), jitted(model)] == [before, before]
+    KEY_CHANGES[change](model.value)
+    assert [jitted(model), jitted(model)] == [keys(model)] * 2 != [before] * 2
 
 
 def test_arrays_from_every_source_reach_their_places():

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from objmod.core.graph import Slot
-from objmod.core.kinds import OptState
 from objmod.core.node import Node
 from objmod.core.static import ATOMS, argument_key, cell_value, changeable_within, stored_key
 from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, leaves_of, open_container
@@ -79,9 +78,18 @@ class Guards:
         self.known_by_id.append(module)
         self.miss_if(f"id({code}) != {self.name(id(module))}")
 
-    def _has_other_keys(self, variable: str, expected: dict[Any, Any]) -> str:
-        keys = self.name([*map(type, expected), *expected])  # a StrEnum equals its text
-        return f"[*map(type, {variable}), *{variable}] != {keys}"
+    def _check_keys(self, variable: str, expected: dict[Any, Any], is_slow: bool = False) -> None:
+        """Their classes count too, since a `StrEnum` equals its text."""
+        if len(expected) > _MOST_UNROLLED:
+            keys = self.name([*map(type, expected), *expected])
+            self.miss_if(f"[*map(type, {variable}), *{variable}] != {keys}", is_slow)
+            return
+        found = {f"key{index}": key for index, key in enumerate(expected)}
+        self.miss_if(f"len({variable}) != {len(found)}", is_slow)
+        (self.walks if is_slow else self.checks).append(f"[{', '.join(found)}] = {variable}")
+        for code, key in found.items():
+            cls, value = self.name(type(key)), self.name(key)
+            self.miss_if(f"type({code}) is not {cls} or {code} != {value}", is_slow)
 
     def add_items(self, variable: str, container: Any) -> list[str]:
         """Check the items of a tuple, list or dict. Gives an expression for each array."""
@@ -89,7 +97,7 @@ class Guards:
             self.miss_if(variable)
             return []
         if type(container) is dict:
-            self.miss_if(self._has_other_keys(variable, container))
+            self._check_keys(variable, container)
             variable, container = f"{variable}.values()", container.values()
         else:
             self.miss_if(f"len({variable}) != {len(container)}")
@@ -127,19 +135,16 @@ class Guards:
             self.expect(field, value)
             self.editable += parts
         elif type(value) is dict and all(type(k) is str and is_array(value[k]) for k in value):
-            self._add_table(key, field, value, module._objmod_kinds.get(name) is OptState)
+            self._add_table(key, field, value)
         else:
             self._add_tree(key, field, value)
 
-    def _add_table(self, key: tuple[int, str], field: str, value: Any, has_paths: bool) -> None:
+    def _add_table(self, key: tuple[int, str], field: str, value: Any) -> None:
         """A dict of arrays by name, as an optimizer's large state is, needs no walk."""
         table = f"table{len(self.walks)}"
         self.walks.append(f"{table} = {field}")
-        if has_paths:  # only a path's text counts, and comparing classes adds 3% to a small step
-            has_other_keys = f"[*{table}] != {self.name([*value])}"
-        else:
-            has_other_keys = self._has_other_keys(table, value)
-        self.miss_if(f"type({table}) is not dict or {has_other_keys}", is_slow=True)
+        self.miss_if(f"type({table}) is not dict", is_slow=True)
+        self._check_keys(table, value, is_slow=True)
         self._places[key] = [f"{table}[{name!r}]" for name in value]
         if key in self._written:
             self.walks.append(f"{table} = {table}.copy()")
