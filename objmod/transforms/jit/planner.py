@@ -82,8 +82,8 @@ def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
     bare = [*map(guards.name, sources.held)]
     bare += guards.add_items("args", sources.args)
     bare += guards.add_items("kwargs", sources.kwargs)
-    for read in sources.variables.readers:
-        code, value = f"{guards.name(read)}()", read()
+    for read, place in sources.variables.readers:
+        code, value = f"{guards.name(read)}({guards.name(place)})", read(place)
         (guards.expect_weakly if isinstance(value, Node) else guards.expect)(code, value)
         if holds_modules(value):
             guards.editable += editable_parts(value) or ()

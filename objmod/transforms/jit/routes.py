@@ -5,7 +5,6 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
-from functools import partial
 from types import (
     CodeType,
     FrameType,
@@ -62,11 +61,11 @@ class NamedVariables:
         pairs = [(f.__globals__, name) for f in functions for name in global_names(f.__code__)]
         self.names = [name for f in functions for name in f.__code__.co_freevars]
         self.names += [name for _, name in pairs]
-        self.readers: list[Callable[[], Any]] = [partial(cell_value, cell) for cell in cells]
-        self.readers += [partial(namespace.get, name) for namespace, name in pairs]
+        self.readers: list[tuple[Callable[[Any], Any], Any]] = [(cell_value, x) for x in cells]
+        self.readers += [(namespace.get, name) for namespace, name in pairs]
 
     def values(self) -> list[Any]:
-        return [read() for read in self.readers]
+        return [read(place) for read, place in self.readers]
 
 
 def variable_key(value: Any) -> Hashable:
