@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import find_top_trace
 
 from objmod.core.errors import BadTypeError
 from objmod.core.graph import Flat, describe, flatten, write_slots
@@ -14,7 +15,7 @@ from objmod.core.node import Node
 from objmod.core.paths import outline, refuse_escaped
 from objmod.core.scope import Scope, local
 from objmod.core.static import Identity, argument_key
-from objmod.core.traces import EAGER, context_key, current_trace
+from objmod.core.traces import EAGER, context_key
 from objmod.core.tree import Leaves, build, is_array, leaves_with_paths
 from objmod.transforms.axes import Assignment, for_each_argument
 from objmod.transforms.jit.cache import Cache, cache_for
@@ -178,7 +179,7 @@ class _Jitted(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._function
         try:
-            if is_top_level := local.scope is None and current_trace() is EAGER:
+            if is_top_level := local.scope is None and find_top_trace(()) is EAGER:
                 for plan in function.plans.recent:
                     if (result := plan(args, kwargs)) is not MISS:
                         return result

@@ -3,7 +3,8 @@
 What modules hold is checked by identity, and JAX's own dispatch checks the types of their arrays.
 """
 
-from collections.abc import Hashable, Iterable
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from operator import is_
 from types import CellType
 from typing import Any
@@ -52,16 +53,16 @@ def _put_together(spec: Any, found: Leaves) -> Any:
 class Guards:
     """Collects a plan's lines, and the values that they name."""
 
-    def __init__(self, written: Iterable[Slot]):
+    def __init__(self, written: Iterable[Slot], forget: Callable[[Any], None]):
         self.values: dict[str, Any] = {}
         self.checks: list[str] = []
         self.walks: list[str] = []  # slower checks, which come last so that most misses are quick
         self.editable: list[Any] = []
-        self.known_by_id: list[Node] = []
         self.stores: list[str] = []  # a container that is written is replaced, not edited
         self._places: dict[tuple[int, str], list[str]] = {}  # an expression for each of its arrays
         self._written = {slot.key[:2] for slot in written}
         self._names: dict[int, str] = {}
+        self._forget = forget
 
     def name(self, value: Any) -> str:
         name = self._names.setdefault(id(value), f"v{len(self._names)}")
@@ -74,9 +75,12 @@ class Guards:
     def expect(self, code: str, value: Any) -> None:
         self.miss_if(f"{code} is not {self.name(value)}")
 
+    def watch(self, module: Node) -> str:
+        """The name of a weak reference that has the plan forgotten when `module` dies."""
+        return self.name(weakref.ref(module, self._forget))
+
     def expect_weakly(self, code: str, module: Node) -> None:
-        self.known_by_id.append(module)
-        self.miss_if(f"id({code}) != {self.name(id(module))}")
+        self.miss_if(f"(module := {self.watch(module)}()) is None or {code} is not module")
 
     def _check_keys(self, variable: str, expected: dict[Any, Any], is_slow: bool = False) -> None:
         """Their classes count too, since a `StrEnum` equals its text."""
@@ -89,7 +93,8 @@ class Guards:
         (self.walks if is_slow else self.checks).append(f"[{', '.join(found)}] = {variable}")
         for code, key in found.items():
             cls, value = self.name(type(key)), self.name(key)
-            self.miss_if(f"type({code}) is not {cls} or {code} != {value}", is_slow)
+            differs = f"type({code}) is not {cls} or {code} != {value}"
+            self.miss_if(f"{code} is not {value} and ({differs})", is_slow)
 
     def add_items(self, variable: str, container: Any) -> list[str]:
         """Check the items of a tuple, list or dict. Gives an expression for each array."""

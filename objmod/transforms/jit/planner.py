@@ -6,7 +6,7 @@ For a model with a mode and a counter, where `v0` is the dict of its fields, it 
         try:
             if len(args) != 2 or kwargs: return MISS
             [model, x] = args
-            if id(model) != v1 or x.aval != v2: return MISS
+            if model is not v1() or x.aval != v2: return MISS
             if v0['training'] is not v3: return MISS
             outputs = v4(x, v0['weight'], v0['calls'])
         except MISSES:
@@ -103,11 +103,11 @@ def make_plan(
     """A plan for a call that is about to run. `forget` is called when one of its modules dies."""
     outcome = entry.outcome.map_modules(call.modules.__getitem__)
     written = outcome.updated
-    guards = Guards(written)
+    guards = Guards(written, forget)
     name = guards.name
     arrays = _add_guards(guards, call, sources)
-    # An id means nothing once its module has died. Being named, these live as long as the plan.
-    name([weakref.ref(x, forget) for x in call.modules + guards.known_by_id])
+    for module in call.modules:
+        guards.watch(module)
     if donate and entry.overwritten:  # an array that is held twice must not be donated
         ids = ", ".join(f"id({x})" for x in arrays)
         guards.miss_if(f"len({{{ids}}}) < {len(arrays)}", is_slow=True)
