@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import find_top_trace
 
 from objmod.core.errors import BadTypeError, BadValueError, FieldError
 from objmod.core.graph import refusal, storable
@@ -14,6 +15,7 @@ from objmod.core.kinds import Buffer, Kind, is_kind
 from objmod.core.node import MARKS, NO_MARKS, Fields, Node, label
 from objmod.core.scope import Hidden, local, writable_fields, write
 from objmod.core.static import ATOMS, Refused, stored_key
+from objmod.core.traces import EAGER
 from objmod.core.tree import Leaves, is_array, leaves_of, map_leaves
 
 KIND = "objmod.kind"
@@ -88,11 +90,27 @@ class FieldDescriptor:
         return self.__get__(module)
 
 
+def set_attribute(module: Node, name: str, value: Any) -> None:
+    """`Module.__setattr__`."""
+    if (
+        type(value) in ATOMS
+        and name in module._objmod_kindless
+        and local.scope is None
+        and find_top_trace(()) is EAGER
+        and MARKS not in (fields := module._objmod_values)
+    ):
+        fields[name] = value  # a shortcut, since a mode may be set before each jitted call
+    elif name in module._objmod_fields:
+        assign(module, name, value)
+    elif hasattr(getattr(type(module), name, None), "__set__"):
+        object.__setattr__(module, name, value)
+    else:
+        raise _undeclared(module, name, value)
+
+
 def assign(module: Node, name: str, value: Any) -> None:
     fields = writable_fields(module, name)
-    if type(value) in ATOMS and name not in module._objmod_kinds and MARKS not in fields:
-        fields[name] = value  # a shortcut, since a mode may be set before each jitted call
-    elif name in module._objmod_opaque:
+    if name in module._objmod_opaque:
         write(fields, module, name, value)
     else:
         write(fields, module, name, _prepare(module, fields, name, value))
@@ -134,7 +152,7 @@ def number_as_array(number: Any, current: Any, path: str) -> Any:
     return jnp.asarray(number, dtype)
 
 
-def undeclared(module: Node, name: str, value: Any) -> FieldError:
+def _undeclared(module: Node, name: str, value: Any) -> FieldError:
     cls = type(module).__name__
     annotation = "jax.Array" if is_array(value) else type(value).__name__
     similar = difflib.get_close_matches(name, module._objmod_fields, n=1)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, dataclass_transform
 
 from objmod.core import copying, display, pytree
 from objmod.core.errors import BadTypeError
-from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, assign, buffer, field, undeclared
+from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, buffer, field, set_attribute
 from objmod.core.modes import set_training
 from objmod.core.node import MARKS, Node, blank
 from objmod.core.scope import fields_of, here
@@ -66,13 +66,7 @@ class Module(Node, metaclass=_ModuleMeta):
         def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
             return blank(cls, here())
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            if name in self._objmod_fields:
-                assign(self, name, value)
-            elif hasattr(getattr(type(self), name, None), "__set__"):
-                object.__setattr__(self, name, value)
-            else:
-                raise undeclared(self, name, value)
+        __setattr__ = set_attribute
 
         @property
         def __dict__(self) -> dict[str, Any]:
@@ -142,6 +136,7 @@ def _make_dataclass(cls: type[Any], kw_only: bool) -> None:
         setattr(cls, name, FieldDescriptor(entry))
     cls._objmod_generated_init = generate_init
     cls._objmod_kinds = {n: e.metadata[KIND] for n, e in declared.items() if e.metadata.get(KIND)}
+    cls._objmod_kindless = frozenset(declared.keys() - cls._objmod_kinds.keys())
     cls._objmod_opaque = frozenset(n for n, e in declared.items() if e.metadata.get(OPAQUE))
     cls._objmod_fields = declared
 

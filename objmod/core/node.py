@@ -43,6 +43,7 @@ class Node:
     _objmod_values: Fields  # the real `__dict__`, whatever scope is open
     _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
+    _objmod_kindless: ClassVar[frozenset[str]] = frozenset()  # the other fields
     _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
 
 
