@@ -468,6 +468,14 @@ def test_a_new_module_at_a_dead_ones_address_is_not_taken_for_it():
     assert len(addresses) < 20
 
 
+def test_none_is_not_taken_for_a_named_module_that_has_died():
+    model = Gain(1)
+    jitted = om.filter_jit(lambda: type(model).__name__)
+    assert [jitted(), jitted()] == ["Gain", "Gain"]
+    model = None
+    assert jitted() == "NoneType"
+
+
 def test_changed_jax_settings_are_seen():
     jitted, model = om.filter_jit(lambda model: model.w * jnp.ones(())), Gain()
     assert [jitted(model).dtype for _ in range(2)] == [jnp.float32] * 2
