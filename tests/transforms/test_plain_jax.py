@@ -409,3 +409,16 @@ def test_a_module_that_escaped_from_a_transform_is_reported():
     om.filter_jit(lambda x: escaped.append(Gain(jnp.sin(x))))(f32(1))
     with pytest.raises(om.ObjmodError, match=r"Gain\.w.*escaped"):
         om.state(escaped)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, plain_scan])
+def test_a_constant_assigned_to_a_captured_module_is_refused(transform):
+    box = Box("before")
+
+    def assign(x):
+        box.value = "after"
+        return x
+
+    with pytest.raises(om.MutationError, match="value was assigned inside a plain JAX transform"):
+        transform(assign)(f32(1))
+    assert box.value == "before"

@@ -153,3 +153,13 @@ def test_a_snapshot_of_a_captured_stream_cannot_be_taken_inside_plain_jax():
     noisy = Noisy()
     with refused(om.MutationError, "Rng.key", "plain JAX", keeps=noisy):
         jax.jit(lambda x: om.pure(noisy)(x))(1.0)
+
+
+def test_a_constant_assigned_in_an_eager_call_is_refused():
+    def assign(box):
+        box.value = "after"
+
+    box = Box("before")
+    with pytest.raises(om.MutationError, match=r"om\.pure"):
+        om.pure(functools.partial(assign, box))()
+    assert box.value == "before"
