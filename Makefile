@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALLER ?= $(BIN)/python -m pip install
 .DEFAULT_GOAL := run
 .PHONY: run test test-pytorch lint docs benchmark
 
@@ -30,5 +31,5 @@ $(BIN)/python:
 
 # Installs one extra, once. PINS holds further requirements, such as jax==0.10.2.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(INSTALLER) --quiet --editable ".[$*]" $(PINS)
 	touch $@
