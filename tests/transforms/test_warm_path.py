@@ -246,6 +246,16 @@ def test_a_captured_modules_changes_are_seen():
     assert [*found, jitted(f32(1))] == [3, 3, 4, 5, 6, 8]
 
 
+@pytest.mark.parametrize("hold", [lambda module: module, lambda module: [module]])
+def test_a_captured_variable_that_moves_between_living_modules_is_seen(hold):
+    choices = {2: hold(Gain(2)), 3: hold(Gain(3))}
+    chosen = None
+    jitted = om.filter_jit(lambda: jax.tree.leaves(chosen)[0] * 1)
+    for weight in (2, 2, 3, 3, 2):
+        chosen = choices[weight]
+        assert jitted() == weight
+
+
 def test_an_edit_to_a_captured_list_or_dict_of_modules_is_seen():
     two, three = Gain(2), Gain(3)
     layers, heads = [two], {"main": two}
@@ -363,6 +373,13 @@ def test_the_keys_of_a_dict_of_arrays_are_watched(change, holder, size):
     assert [jitted(model), jitted(model)] == [before, before]
     KEY_CHANGES[change](model.value)
     assert [jitted(model), jitted(model)] == [keys(model)] * 2 != [before] * 2
+
+
+def test_the_class_of_a_dict_of_arrays_is_watched():
+    model, jitted = Box({"a": f32(1)}), om.filter_jit(lambda model: type(model.value).__name__)
+    assert [jitted(model), jitted(model)] == ["dict", "dict"]
+    model.value = collections.OrderedDict(model.value)
+    assert jitted(model) == "OrderedDict"
 
 
 def test_arrays_from_every_source_reach_their_places():
