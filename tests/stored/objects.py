@@ -1,0 +1,123 @@
+"""What the stored files hold. The pickle names the functions here, so keep their names."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import objmod as om
+from objmod import nn
+from tests.models import Box, Counter, Gain, Noisy, Pair, key
+
+_ADAM = optax.adam(0.1)
+
+
+def adam_update(*args):
+    """Pickle cannot name the closures that optax makes."""
+    return _ADAM.update(*args)
+
+
+def times(gain, x):
+    return gain(x)
+
+
+def cube(x):
+    return x**3
+
+
+def cube_forward(x):
+    return x**3, None
+
+
+def cube_backward(_, cotangent):
+    return (7 * cotangent,)
+
+
+def cube_jvp(primals, tangents):
+    return primals[0] ** 3, 5 * tangents[0]
+
+
+def decay(y, t):
+    return -y
+
+
+def loss(model):
+    return jnp.sum(model.left(jnp.ones(2)) ** 2) + jnp.sum(model.right["tied"].value)
+
+
+def new_model(seed=0):
+    """Ties, a cycle, a frozen array, a built lazy layer, a stream and decorated activations."""
+    lazy, tied = nn.LazyLinear(2, key=key(seed)), om.Shared(jnp.full(2, seed + 1.0))
+    layers = nn.Sequential(lazy, jax.nn.relu, nn.Linear(2, 1, key=key(seed + 1)), jnp.tanh)
+    om.materialize(layers, jnp.ones(2))
+    counts = om.Shared(jnp.full(2, seed + 3.0), kind=om.Buffer)
+    parts = {"tied": tied, "again": tied, "counts": counts, "noisy": Noisy(seed=seed)}
+    model = Pair(layers, parts | {"cycle": Box()})
+    model.right["cycle"].value = model
+    return om.freeze(model, "*noisy.w")
+
+
+def new_run(seed=0):
+    model = new_model(seed)
+    return {
+        "model": model,
+        "optimizer": om.Optimizer(model, optax.GradientTransformation(_ADAM.init, adam_update)),
+        "average": om.MovingAverage(model, 0.5, om.All(om.Param, om.Not("*.bias"))),
+        "metrics": om.metrics.Collection(loss=om.metrics.Mean(), hits=om.metrics.Accuracy()),
+    }
+
+
+def step(run):
+    value, grads = om.filter_value_and_grad(loss)(run["model"])
+    run["optimizer"].update(run["model"], grads)
+    run["average"].update(run["model"])
+    run["metrics"].update(loss=value, hits=(jnp.eye(2), jnp.zeros(2, int)))
+    run["model"].right["noisy"].rng()
+    return run
+
+
+def new_transforms():
+    custom_vjp, custom_jvp = om.filter_custom_vjp(cube), om.filter_custom_jvp(cube)
+    custom_vjp.defvjp(cube_forward, cube_backward)
+    custom_jvp.defjvp(cube_jvp)
+    specs = {"in_specs": jax.P("x"), "out_specs": jax.P("x")}
+    return {
+        "jit": om.filter_jit(Counter(3.0), donate=True),
+        "method": om.filter_jit(Counter(3.0).__call__),
+        "partial": om.filter_jit(functools.partial(times, Gain(3.0))),
+        "checkpoint": om.filter_checkpoint(Gain(3.0), prevent_cse=False),
+        "vmap": om.filter_vmap(times, (om.Axes({om.Param: 0, ...: None}), None), axis_name="n"),
+        "shard_map": om.filter_shard_map(Gain(3.0), **specs),
+        "grad": om.filter_grad(cube),
+        "value_and_grad": om.filter_value_and_grad(times, wrt=om.Not(om.Buffer)),
+        "jacfwd": om.filter_jacfwd(cube),
+        "jacrev": om.filter_jacrev(cube),
+        "hessian": om.filter_hessian(cube),
+        "make_jaxpr": om.filter_make_jaxpr(cube),
+        "custom_vjp": custom_vjp,
+        "custom_jvp": custom_jvp,
+        "nested": om.filter_jit(om.filter_vmap(om.filter_grad(cube))),
+    }
+
+
+def new_objects():
+    public = {
+        f"{prefix}{name}": getattr(package, name)
+        for prefix, package in {"": om, "nn.": nn, "metrics.": om.metrics}.items()
+        for name in package.__all__
+        if name not in ("nn", "metrics")
+    }
+    return {
+        "run": step(new_run()),
+        "split": om.split(new_model()),
+        "unbuilt": Pair(nn.LazyLinear(3, key=key()), nn.LazyConv1d(2, 1, key=key())),
+        "axes": jax.tree.map(lambda _: 0, Gain()),
+        "structure": jax.tree.structure(Gain()),
+        "transforms": Box(new_transforms()),
+        "snapshot": om.pure(Noisy(3.0)),
+        "ode": nn.NeuralODE(decay),
+        "summary": om.summary(Gain()),
+        "public": public,
+        "held_functions": Box([om.filter_odeint, om.filter_scan, om.save, om.summary]),
+    }
