@@ -1,5 +1,6 @@
 """Mutable, object-oriented modules for JAX, with explicit state extraction."""
 
+from objmod import metrics, pickled_names
 from objmod.core.errors import (
     CheckpointError,
     LostUpdateWarning,
@@ -17,12 +18,12 @@ from objmod.core.rng import Rng
 from objmod.core.shared import Shared
 from objmod.core.state import clone, merge, split, state, update
 from objmod.core.surgery import freeze, modules, replace, unfreeze
-from objmod.training import metrics
+from objmod.inspecting.summary import summary
+from objmod.lifting.axes import Axes
+from objmod.sharding import init_sharded, shard
+from objmod.storage import load, save
 from objmod.training.averaging import MovingAverage
-from objmod.training.checkpoints import load, save
 from objmod.training.optimizer import Optimizer
-from objmod.training.sharding import init_sharded, shard
-from objmod.training.summary import summary
 from objmod.transforms.abstract import filter_eval_shape, filter_make_jaxpr
 from objmod.transforms.autodiff import (
     filter_grad,
@@ -33,7 +34,6 @@ from objmod.transforms.autodiff import (
     filter_value_and_grad,
     filter_vjp,
 )
-from objmod.transforms.axes import Axes
 from objmod.transforms.branches import filter_cond, filter_switch
 from objmod.transforms.checkpoint import filter_checkpoint
 from objmod.transforms.custom_rules import filter_custom_jvp, filter_custom_vjp
@@ -47,6 +47,8 @@ from objmod.transforms.vmap import filter_vmap
 
 # Last, because the layers are written against the names above.
 from objmod import nn  # isort: skip
+
+pickled_names.keep_moved_modules_importable()
 
 __all__ = [
     "All",

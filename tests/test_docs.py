@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PRINTS, RAISES = 'text title="Prints"', 'text title="Raises"'
 PUBLIC = {
-    f"{package.__name__.replace('.training', '')}.{name}": getattr(package, name)
+    f"{package.__name__}.{name}": getattr(package, name)
     for package in (om, om.nn, om.metrics)
     for name in package.__all__
 }
@@ -99,7 +99,7 @@ def test_every_public_name_and_method_has_a_docstring():
 
 def test_every_public_name_has_a_reference_entry():
     text = "\n".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference*.md"))
-    entries = {name.replace(".training", "") for name in re.findall(r"^::: (\S+)", text, re.M)}
+    entries = set(re.findall(r"^::: (\S+)", text, re.M))
     assert entries <= PUBLIC.keys()
     # The entry of a package, such as `objmod.nn`, shows all of its `__all__`.
     assert [name for name in PUBLIC if not {name, name.rpartition(".")[0]} & entries] == []

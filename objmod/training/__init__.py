@@ -1,1 +1,1 @@
-"""Training, storage and scale."""
+"""Optimizers, moving averages and metrics."""

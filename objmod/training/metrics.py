@@ -12,9 +12,7 @@ from objmod.core.fields import buffer
 from objmod.core.graph import describe
 from objmod.core.module import Module
 from objmod.core.scope import Scope
-from objmod.transforms.lift import call_in
-
-__all__ = ["Accuracy", "Collection", "Mean"]
+from objmod.lifting.lift import call_in
 
 
 class Mean(Module):

@@ -1,1 +1,1 @@
-"""The lifting mechanism (`lift`, `staging`), and one policy over it for each transform."""
+"""The public transforms, each a short policy over `objmod.lifting`."""

@@ -7,10 +7,10 @@ import jax
 
 from objmod.core.graph import flatten, unflatten
 from objmod.core.scope import Scope
-from objmod.transforms.lift import Finished, finish
-from objmod.transforms.staging import replay, stage_call
-from objmod.transforms.tracebacks import explained
-from objmod.transforms.wrapper import wrap
+from objmod.lifting.lift import Finished, finish
+from objmod.lifting.staging import replay, stage_call
+from objmod.lifting.tracebacks import explained
+from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,11 +15,11 @@ from objmod.core.graph import describe
 from objmod.core.kinds import Param
 from objmod.core.scope import Scope, local
 from objmod.core.tree import is_array
-from objmod.transforms.derivatives import Differentiable
-from objmod.transforms.lift import call_in
-from objmod.transforms.tangents import Template
-from objmod.transforms.tracebacks import explained
-from objmod.transforms.wrapper import wrap
+from objmod.lifting.derivatives import Differentiable
+from objmod.lifting.lift import call_in
+from objmod.lifting.tangents import Template
+from objmod.lifting.tracebacks import explained
+from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,11 +11,11 @@ from objmod.core.errors import BadValueError, StructureError
 from objmod.core.graph import flatten, unflatten
 from objmod.core.paths import first_difference, outline, refuse_escaped_closures
 from objmod.core.scope import Scope
-from objmod.transforms.lift import Finished, finish, is_outside, refuse_reshaping
-from objmod.transforms.programs import Environment, Linked, Program
-from objmod.transforms.staging import stage
-from objmod.transforms.tracebacks import explained
-from objmod.transforms.values import (
+from objmod.lifting.lift import Finished, finish, is_outside, refuse_reshaping
+from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.staging import stage
+from objmod.lifting.tracebacks import explained
+from objmod.lifting.values import (
     common_dtype,
     conform,
     in_order_of,

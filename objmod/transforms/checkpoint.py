@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from objmod.core.graph import flatten, unflatten
 from objmod.core.scope import Scope
-from objmod.transforms.lift import Outcome, finish
-from objmod.transforms.wrapper import wrap
+from objmod.lifting.lift import Outcome, finish
+from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

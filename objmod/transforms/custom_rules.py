@@ -17,10 +17,10 @@ from objmod.core.kinds import is_inexact
 from objmod.core.node import Fields, Node
 from objmod.core.paths import refuse_escaped
 from objmod.core.scope import Scope
-from objmod.transforms.lift import refuse_writes
-from objmod.transforms.tangents import Template
-from objmod.transforms.values import numbers_to_arrays
-from objmod.transforms.wrapper import Transformed, wrap
+from objmod.lifting.lift import refuse_writes
+from objmod.lifting.tangents import Template
+from objmod.lifting.values import numbers_to_arrays
+from objmod.lifting.wrapper import Transformed, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -20,10 +20,10 @@ from objmod.core.rng import typed_key
 from objmod.core.scope import Scope
 from objmod.core.surgery import modules
 from objmod.core.tree import is_array, map_leaves
+from objmod.lifting.lift import call_in
+from objmod.lifting.staging import stage_call
+from objmod.lifting.tracebacks import explained
 from objmod.transforms.abstract import filter_eval_shape
-from objmod.transforms.lift import call_in
-from objmod.transforms.staging import stage_call
-from objmod.transforms.tracebacks import explained
 from objmod.transforms.vmap import filter_vmap
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -17,12 +17,12 @@ from objmod.core.graph import Flat, describe, flatten
 from objmod.core.paths import layout_of, refuse_escaped
 from objmod.core.scope import Scope
 from objmod.core.tree import is_array, join
-from objmod.transforms.carry import Carry
-from objmod.transforms.lift import Finished, finish, stand_in
-from objmod.transforms.programs import Environment, Linked, Program
-from objmod.transforms.staging import stage
-from objmod.transforms.tracebacks import explained
-from objmod.transforms.values import conform, numbers_to_arrays, vary_with
+from objmod.lifting.carry import Carry
+from objmod.lifting.lift import Finished, finish, stand_in
+from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.staging import stage
+from objmod.lifting.tracebacks import explained
+from objmod.lifting.values import conform, numbers_to_arrays, vary_with
 
 C = TypeVar("C")
 Y = TypeVar("Y")

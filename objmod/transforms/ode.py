@@ -18,11 +18,11 @@ from objmod.core.paths import layout_of
 from objmod.core.rng import Rng, fork
 from objmod.core.scope import Scope
 from objmod.core.tree import join
-from objmod.transforms.lift import Finished, finish, refuse_writes
-from objmod.transforms.programs import Environment, Linked, Program
-from objmod.transforms.staging import stage
-from objmod.transforms.tracebacks import explained
-from objmod.transforms.values import conform, numbers_to_arrays
+from objmod.lifting.lift import Finished, finish, refuse_writes
+from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.staging import stage
+from objmod.lifting.tracebacks import explained
+from objmod.lifting.values import conform, numbers_to_arrays
 
 Y = TypeVar("Y")
 

@@ -11,8 +11,8 @@ from objmod.core.rng import Rng, fork
 from objmod.core.scope import Scope
 from objmod.core.static import Refused, stored_key
 from objmod.core.tree import Leaves
-from objmod.transforms.lift import finish, refuse_writes
-from objmod.transforms.tracebacks import explained
+from objmod.lifting.lift import finish, refuse_writes
+from objmod.lifting.tracebacks import explained
 
 T = TypeVar("T")
 

@@ -15,12 +15,12 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from objmod.core.errors import BadTypeError, BadValueError, MutationError
 from objmod.core.graph import Slot, describe
 from objmod.core.scope import Scope
-from objmod.transforms.lanes import LaneScope, argument_name, check_rng_mode
-from objmod.transforms.lift import Finished, is_outside, where
-from objmod.transforms.programs import Environment, Linked, Program
-from objmod.transforms.staging import Staged, StagingScope, stage
-from objmod.transforms.values import varying_axes
-from objmod.transforms.wrapper import wrap
+from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
+from objmod.lifting.lift import Finished, is_outside, where
+from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.staging import Staged, StagingScope, stage
+from objmod.lifting.values import varying_axes
+from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -10,8 +10,8 @@ from jax.interpreters import batching
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.graph import Flat, describe
-from objmod.transforms.lanes import LaneScope, argument_name, check_rng_mode
-from objmod.transforms.wrapper import wrap
+from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
+from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -17,16 +17,16 @@ from objmod.core.scope import Scope, local
 from objmod.core.static import Identity, argument_key
 from objmod.core.traces import EAGER, context_key
 from objmod.core.tree import Leaves, build, is_array, leaves_with_paths
-from objmod.transforms.axes import Assignment, for_each_argument
+from objmod.lifting.axes import Assignment, for_each_argument
+from objmod.lifting.lift import Finished, call_in, finish
+from objmod.lifting.staging import stage_call
+from objmod.lifting.tracebacks import explain
+from objmod.lifting.wrapper import Transformed, wrap
 from objmod.transforms.jit.cache import Cache, cache_for
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.planner import MISS, Sources
 from objmod.transforms.jit.plans import Plans
 from objmod.transforms.jit.routes import NamedVariables, reachable_modules, variable_key
-from objmod.transforms.lift import Finished, call_in, finish
-from objmod.transforms.staging import stage_call
-from objmod.transforms.tracebacks import explain
-from objmod.transforms.wrapper import Transformed, wrap
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -19,7 +19,7 @@ from objmod.core.graph import Flat, Slot, flatten
 from objmod.core.node import Node
 from objmod.core.paths import refuse_escaped
 from objmod.core.scope import replaying
-from objmod.transforms.staging import Staged, replay_whole
+from objmod.lifting.staging import Staged, replay_whole
 
 
 class Unchecked(Exception):

@@ -29,7 +29,7 @@ from objmod.core.static import (
     is_library,
 )
 from objmod.core.tree import array_types, leaves_of, open_container
-from objmod.transforms.wrapper import Transformed
+from objmod.lifting.wrapper import Transformed
 
 _DEAD_ENDS = ATOMS | {float, complex, np.ndarray, CodeType, FrameType, GeneratorType}
 

@@ -1,0 +1,149 @@
+"""`summary`: a table of a model's modules."""
+
+import contextlib
+import io
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import jax
+
+from objmod.core.errors import BadTypeError
+from objmod.core.graph import describe
+from objmod.core.kinds import Kind, Param
+from objmod.core.node import Node
+from objmod.core.paths import ROOT, survey
+from objmod.core.tree import is_array, leaves_of
+from objmod.lifting.tracebacks import source_of
+from objmod.transforms.abstract import filter_eval_shape
+
+# A new value for each summary makes jitted methods run their Python again.
+_run_context = jax.make_user_context()
+_serials = itertools.count()
+
+
+class _Table(str):
+    """Text that a prompt or a notebook shows as `print` would."""
+
+    __repr__ = str.__str__
+
+
+def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
+    """A table of the modules in `model`: path, class, output shapes, and size by kind.
+
+    A row counts the module's own arrays, so a shared module stands once and each column adds up
+    to its total. With inputs, `model` is run abstractly to find the outputs; nothing is computed
+    or changed.
+
+    Args:
+        model: A module, a bound method of one or, without inputs, any pytree of modules.
+        *example_inputs: Arrays or `jax.ShapeDtypeStruct`s, or anything else that `model` takes.
+        **options: Keyword arguments for `model`.
+    """
+    flat, layout = survey(model)
+    has_inputs = bool(example_inputs or options)
+    if not flat.modules or (has_inputs and not callable(model)):
+        raise BadTypeError(
+            f"om.summary cannot {'call' if flat.modules else 'find a module in'} "
+            f"{describe(model)}.\nPass a module, or a bound method such as model.encode."
+        )
+    outputs = _outputs(model, example_inputs, options) if has_inputs else {}
+
+    sizes: dict[type[Kind], dict[int, list[Any]]] = {Param: {}}  # the arrays, by kind and node
+    for index in layout.order:
+        array, (node, _) = flat.arrays[index], layout.homes[index]
+        sizes.setdefault(layout.kind(index, array), {}).setdefault(node, []).append(array)
+
+    def row(node: int, path: str, cls: str, output: str) -> list[str]:
+        held = [_size(arrays[node]) if node in arrays else "" for arrays in sizes.values()]
+        return [path, cls, *[output] * has_inputs, *held]
+
+    rows = []
+    if any(ROOT in arrays for arrays in sizes.values()):
+        rows.append(row(ROOT, "(outside modules)", "", ""))
+    for node, path in layout.module_paths.items():
+        module = flat.modules[node]
+        output = "\n".join(outputs.get(id(source_of(module)), ()))
+        rows.append(row(node, _printable(path) or "(root)", type(module).__name__, output))
+    totals = [_size([*itertools.chain(*arrays.values())]) for arrays in sizes.values()]
+    text_columns = ["Path", "Class", *["Output"] * has_inputs]
+    header = [*text_columns, *[kind.__name__ for kind in sizes]]
+    footer = ["Total", *[""] * (len(text_columns) - 1), *totals]
+    return _draw(header, rows, footer, len(text_columns), f"In all: {_size(flat.arrays)}")
+
+
+def _outputs(model: Any, args: Any, kwargs: Any) -> dict[int, dict[str, None]]:
+    """By the id of each module that is called, its distinct outputs, described."""
+    outputs: dict[int, dict[str, None]] = {}
+    running: list[int | None] = []
+
+    def watch(frame: FrameType, event: str, result: Any) -> None:
+        code = frame.f_code
+        if code.co_name != "__call__" or not code.co_argcount:
+            return
+        if event == "call":
+            module = frame.f_locals.get(code.co_varnames[0])
+            running.append(id(source_of(module)) if isinstance(module, Node) else None)
+        # A module that is still running was only calling `super().__call__`.
+        elif event == "return" and (key := running.pop()) and key not in running:
+            outputs.setdefault(key, {})[_shapes(result)] = None
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        with _profiling(watch):
+            result = model(*args, **kwargs)
+        if isinstance(root := getattr(model, "__self__", model), Node):
+            outputs[id(source_of(root))] = {_shapes(result): None}
+
+    with _run_context(next(_serials)):
+        filter_eval_shape(run, *args, **kwargs)
+    return outputs
+
+
+@contextlib.contextmanager
+def _profiling(watch: Any) -> Iterator[None]:
+    """Python's profile hook sees every call on this thread, so no class has to be altered."""
+    previous: Any = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        if hasattr(previous, "enable"):  # cProfile, which installs itself
+            previous.enable()
+        else:
+            sys.setprofile(previous if callable(previous) else None)
+
+
+def _shapes(result: Any) -> str:
+    shown = [describe(x) for x in leaves_of(result) if is_array(x) or isinstance(x, Node)]
+    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
+
+
+def _size(arrays: Sequence[Any]) -> str:
+    count = sum(math.prod(array.shape) for array in arrays)
+    size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+    power = min((len(str(size)) - 1) // 3, 4)
+    shown = f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size} B"
+    return f"{count:,} ({shown})"
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _draw(header: list[str], rows: list[list[str]], footer: list[str], left: int, end: str) -> str:
+    # Here, so that `import objmod` does not wait for rich.
+    from rich import box, console, table, text
+
+    drawn = table.Table(box=box.SQUARE, show_footer=True)
+    for number, (title, total) in enumerate(zip(header, footer, strict=True)):
+        justify = "left" if number < left else "right"
+        drawn.add_column(text.Text(title), text.Text(total), justify=justify)
+    for row in rows:
+        drawn.add_row(*map(text.Text, row))  # as Text, a dict key such as "[red]" is not markup
+    page = io.StringIO()
+    # Wide enough for rich never to cut a path short.
+    console.Console(file=page, width=100_000, color_system=None, force_jupyter=False).print(drawn)
+    return _Table(page.getvalue() + end)

@@ -1,0 +1,1 @@
+"""The mechanism that all transforms share. `lift` is its centre."""

@@ -1,0 +1,5 @@
+"""Streaming metrics. They are modules, so they can be updated inside any transform."""
+
+from objmod.training.metrics import Accuracy, Collection, Mean
+
+__all__ = ["Accuracy", "Collection", "Mean"]

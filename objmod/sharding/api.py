@@ -1,0 +1,98 @@
+"""`shard` and `init_sharded`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from objmod.core.errors import BadTypeError
+from objmod.core.graph import Flat, describe
+from objmod.core.node import Node
+from objmod.core.paths import Layout, survey
+from objmod.core.scope import Scope
+from objmod.lifting.lift import Finished, finish
+from objmod.lifting.staging import stage_call
+from objmod.lifting.tracebacks import explained
+from objmod.sharding.auto_axes import auto_mesh, replay_on_auto_axes
+from objmod.sharding.placement import put, refuse_unwritable, write_arrays
+from objmod.sharding.rules import Rules, check_arguments, specs_for
+
+T = TypeVar("T")
+
+
+def shard(obj: T, mesh: Mesh, rules: Rules) -> T:
+    """Place the arrays of `obj` on `mesh`, in place, and return `obj`.
+
+    Args:
+        obj: A module or a pytree of modules. If it comes from `om.filter_eval_shape`, nothing is
+            allocated, and `om.load` will fill each array where the rules put it.
+        mesh: A mesh with Auto or Explicit axes.
+        rules: A `{filter: PartitionSpec}` dict. The first match wins, and an array that none
+            matches raises. Scalars are always replicated. An optimizer's state follows its
+            parameters, unless a rule such as `om.OptState` tells it from them.
+    """
+    check_arguments("om.shard", mesh, rules)
+    flat, layout = survey(obj)
+    if not flat.modules and not flat.arrays:
+        raise BadTypeError(
+            f"om.shard found no module or array in {describe(obj)}.\n"
+            "Pass a module or a pytree of them. Give a function that builds one to om.init_sharded."
+        )
+    refuse_unwritable("om.shard", obj, layout)
+    return _place(obj, flat, layout, mesh, rules)
+
+
+def _place(obj: Any, flat: Flat, layout: Layout, mesh: Mesh, rules: Rules) -> Any:
+    # An array in two slots stays one array, or `donate=True` could not see that they share memory.
+    keys = list(zip(map(id, flat.arrays), specs_for(flat, layout, mesh, rules), strict=True))
+    distinct = dict(zip(keys, flat.arrays, strict=True))
+    placed = {key: put(array, NamedSharding(mesh, key[1])) for key, array in distinct.items()}
+    return write_arrays(obj, flat, {index: placed[key] for index, key in enumerate(keys)})
+
+
+@explained
+def init_sharded(build: Callable[[], T], mesh: Mesh, rules: Rules) -> T:
+    """`om.shard(build(), mesh, rules)`, but each device computes only its own shards.
+
+    Args:
+        build: A function of no arguments, such as `lambda: Model(key=key)`. It is traced once, as
+            by `om.filter_jit`.
+        mesh: As for `om.shard`.
+        rules: As for `om.shard`.
+    """
+    check_arguments("om.init_sharded", mesh, rules)
+    if isinstance(build, Node) or not callable(build):
+        raise BadTypeError(
+            f"om.init_sharded takes a function that builds the model, not {describe(build)}.\n"
+            "Pass `lambda: Model(key=key)`, or use om.shard for a model that exists."
+        )
+    specs: list[PartitionSpec | None] = []
+
+    def conclude(scope: Scope, result: Any) -> Finished:
+        flat, layout = survey(result)
+        chosen = specs_for(flat, layout, mesh, rules)
+        by_slot = {slot.key: x for slot, x in zip(flat.slots(), chosen, strict=True) if slot}
+        finished, loose = finish(scope, result), iter(chosen)
+        specs.extend(by_slot.get(slot.key) if slot else next(loose) for slot in finished.slots())
+        return finished
+
+    staged, _ = stage_call(build, (), {}, conclude)
+    auto = auto_mesh(mesh)
+    with jax.set_mesh(auto):
+        run = jax.jit(functools.partial(replay_on_auto_axes, staged.jaxpr), out_shardings=specs)
+        outputs = run(*[_moved(array, auto) for array in [*staged.values, *staged.constants]])
+    result = staged.outcome.commit([_moved(array, mesh) for array in outputs])
+    # The result may also hold modules that existed before.
+    return _place(result, *survey(result), mesh, rules)
+
+
+def _moved(array: Any, mesh: Mesh) -> Any:
+    """`array` on `mesh`, with no copy if only the types of the mesh's axes differ."""
+    if not isinstance(array, jax.Array) or not array.committed:
+        return array
+    old = array.sharding
+    if isinstance(old, NamedSharding) and old.mesh.shape == mesh.shape:
+        return put(array, NamedSharding(mesh, old.spec))
+    return put(array, NamedSharding(mesh, PartitionSpec()))

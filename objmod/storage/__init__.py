@@ -1,0 +1,6 @@
+"""Checkpoints: the arrays of an object, by path, in one safetensors file."""
+
+from objmod.storage.loading import load
+from objmod.storage.saving import save
+
+__all__ = ["load", "save"]
