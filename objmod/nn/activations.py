@@ -16,6 +16,10 @@ class PReLU(om.Module):
         num_parameters: 1 for a single slope, or the number of channels for one each.
         init: The slope to start from.
         dtype: How the slopes are stored.
+
+    Example:
+        >>> nn.PReLU(init=0.5)(jnp.array([-2.0, 3.0])).tolist()
+        [-1.0, 3.0]
     """
 
     weight: Float[Array, " num_parameters"]

@@ -32,8 +32,6 @@ from objmod.nn.parameters import LECUN_NORMAL, ZEROS, cast, check_dtype, widened
 class MultiheadAttention(om.Module):
     """Scaled dot-product attention with several heads, between learned projections.
 
-    The keywords from `use_bias` on are those of `Linear`, for all four projections.
-
     Args:
         embed_dim: The number of features of the queries and of the output.
         num_heads: The number of heads.
@@ -44,9 +42,19 @@ class MultiheadAttention(om.Module):
         kdim: The number of features of the keys; by default `embed_dim`.
         vdim: That of the values; by default `kdim`.
         rotary: A `RotaryEmbedding`, applied to the heads of the queries and keys.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
 
     Attributes:
         cache: The `KeyValueCache` that `init_cache` made, or `None`. Assign `None` to drop it.
+
+    Example:
+        >>> attention = nn.MultiheadAttention(8, num_heads=2, key=jax.random.key(0))
+        >>> attention(jnp.ones((5, 8)), is_causal=True).shape
+        (5, 8)
     """
 
     q_proj: Linear

@@ -18,10 +18,17 @@ _FIX = "Call init_cache with a larger max_length, or start again with `cache.len
 class KeyValueCache(om.Module):
     """What `MultiheadAttention.init_cache` makes: plain buffers, which any transform can carry.
 
-    Attributes:
+    Args:
         keys: The keys so far, after any rotation, and then room for more.
         values: Likewise.
         length: The number of positions in use. Lower it to go back; 0 starts a new sequence.
+
+    Example:
+        >>> attention = nn.MultiheadAttention(8, num_heads=2, key=jax.random.key(0))
+        >>> attention.init_cache(max_length=16)
+        >>> _ = attention(jnp.ones((5, 8)), is_causal=True)
+        >>> int(attention.cache.length), attention.cache.keys.shape
+        (5, (16, 2, 4))
     """
 
     keys: Float[Array, "*batch max_length heads head_dim"] = om.buffer()
@@ -38,7 +45,12 @@ class KeyValueCache(om.Module):
         keys: Float[Array, "*batch new heads head_dim"],
         values: Float[Array, "*batch new heads head_dim"],
     ) -> None:
-        """Store more positions. If they do not fit it raises: at run time, when compiled."""
+        """Store more positions. If they do not fit it raises: at run time, when compiled.
+
+        Args:
+            keys: The keys of the new positions.
+            values: Their values.
+        """
         check_unstacked(self, self.length, 0)
         new, start = keys.shape[-3], self.length
         for name, array in ("keys", keys), ("values", values):

@@ -70,7 +70,21 @@ class _Cell(om.Module):
 class RNNCell(_Cell):
     """An Elman cell: `activation(input_proj(x) + hidden_proj(h))`.
 
-    The other keywords are those of `Linear`.
+    Args:
+        input_size: The number of features of each input.
+        hidden_size: The number of features of the state.
+        activation: The function that gives the next state.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> cell = nn.RNNCell(3, 4, key=jax.random.key(0))
+        >>> h = cell(jnp.ones(3))  # the state starts as zeros
+        >>> cell(jnp.ones(3), h).shape
+        (4,)
     """
 
     gates: ClassVar[int] = 1
@@ -107,7 +121,20 @@ class RNNCell(_Cell):
 class GRUCell(_Cell):
     """A gated recurrent unit. Each projection gives the reset gate, update gate and candidate.
 
-    The keywords are those of `Linear`.
+    Args:
+        input_size: The number of features of each input.
+        hidden_size: The number of features of the state.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> cell = nn.GRUCell(3, 4, key=jax.random.key(0))
+        >>> h = cell(jnp.ones(3))  # the state starts as zeros
+        >>> cell(jnp.ones(3), h).shape
+        (4,)
     """
 
     gates: ClassVar[int] = 3
@@ -128,8 +155,23 @@ class GRUCell(_Cell):
 class LSTMCell(_Cell):
     """A long short-term memory, whose state is the pair `(h, c)`.
 
-    Each projection gives the input gate, forget gate, candidate and output gate. The keywords are
-    those of `Linear`.
+    Each projection gives the input gate, forget gate, candidate and output gate.
+
+    Args:
+        input_size: The number of features of each input.
+        hidden_size: The number of features of the state.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> cell = nn.LSTMCell(3, 4, key=jax.random.key(0))
+        >>> state = cell(jnp.ones(3))  # the state starts as zeros
+        >>> h, c = cell(jnp.ones(3), state)
+        >>> h.shape, c.shape
+        ((4,), (4,))
     """
 
     gates: ClassVar[int] = 4

@@ -18,7 +18,12 @@ T = TypeVar("T")
 
 
 class Identity(om.Module):
-    """Returns its input: a stand-in for a layer that is left out."""
+    """Returns its input: a stand-in for a layer that is left out.
+
+    Example:
+        >>> nn.Identity()(3)
+        3
+    """
 
     def __call__(self, x: T) -> T:
         return x
@@ -31,6 +36,13 @@ class Sequential(om.Module):
 
     Args:
         *layers: Modules or plain functions.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(3, 4, key=jax.random.key(0)), jax.nn.relu)
+        >>> model(jnp.ones(3)).shape
+        (4,)
+        >>> model[0].out_features
+        4
     """
 
     layers: list[Callable[..., Any]]
@@ -57,9 +69,26 @@ class Sequential(om.Module):
 
 
 class MLP(om.Module):
-    """`depth` hidden layers of `width` features, then a linear output layer.
+    """A multilayer perceptron: hidden layers of one width, then a linear output layer.
 
-    `activation` follows each hidden layer. The keywords are those of `Linear`.
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        width: The number of features of each hidden layer.
+        depth: The number of hidden layers. With 0 it is one `Linear`.
+        activation: The function that follows each hidden layer.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> mlp = nn.MLP(3, 4, width=4, depth=1, key=jax.random.key(0))
+        >>> mlp(jnp.ones(3)).shape
+        (4,)
+        >>> [layer.weight.shape for layer in mlp.layers]
+        [(3, 4), (4, 4)]
     """
 
     layers: list[Linear]
@@ -117,6 +146,13 @@ class Stack(om.Module):
 
     Attributes:
         blocks: One block, each of whose arrays has a leading axis of size `depth`.
+
+    Example:
+        >>> stack = nn.Stack(lambda key: nn.Linear(4, 4, key=key), 3, key=jax.random.key(0))
+        >>> stack(jnp.ones(4)).shape
+        (4,)
+        >>> stack.blocks.weight.shape
+        (3, 4, 4)
     """
 
     blocks: Any

@@ -231,7 +231,7 @@ class Conv2d(Conv):
     """A convolution of `(..., height, width, channels)`.
 
     `weight` is `(*kernel_size, in_channels // groups, out_channels)`. A size is one integer, or
-    one for each spatial axis. The keywords after `padding_mode` are those of `Linear`.
+    one for each spatial axis.
 
     Args:
         in_channels: The size of the input's last axis.
@@ -244,6 +244,16 @@ class Conv2d(Conv):
         dilation: The step between a window's elements.
         groups: The number of groups of channels that are convolved apart.
         padding_mode: `"zeros"`, `"circular"`, `"reflect"` or `"replicate"`.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> conv = nn.Conv2d(3, 4, kernel_size=3, stride=2, padding="same", key=jax.random.key(0))
+        >>> conv(jnp.ones((8, 8, 3))).shape
+        (4, 4, 4)
     """
 
     spatial_dims: ClassVar[int] = 2
@@ -268,6 +278,27 @@ class ConvTranspose2d(ConvTranspose):
     sizes to one, and `output_padding` says how much to add to the smallest of them. `"same"` and
     `"causal"` give `size * stride` outputs. Under `"causal"` no output sees a later input, which
     makes it the adjoint of the convolution that is padded after the sequence, not before it.
+
+    Args:
+        in_channels: The size of the input's last axis.
+        out_channels: The size of the output's last axis.
+        kernel_size: The size of the window: one integer, or one for each spatial axis.
+        stride: The step in the output from one input's window to the next.
+        padding: As for `Conv2d`. It is taken off the output.
+        output_padding: Added to the end of each spatial axis of the output.
+        groups: The number of groups of channels that are convolved apart.
+        dilation: The step between a window's elements.
+        padding_mode: As for `Conv2d`.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> conv = nn.ConvTranspose2d(4, 3, 3, stride=2, padding="same", key=jax.random.key(0))
+        >>> conv(jnp.ones((4, 4, 4))).shape
+        (8, 8, 3)
     """
 
     spatial_dims: ClassVar[int] = 2

@@ -20,6 +20,13 @@ class Dropout(om.Module):
         shared_axes: Axes, counted from the end, along which one mask is repeated. For images,
             `(-3, -2)` drops whole channels.
         key: Seeds the layer's own stream, which each training call advances.
+
+    Example:
+        >>> dropout = nn.Dropout(0.5, key=jax.random.key(0))
+        >>> sorted(set(dropout(jnp.ones(100)).tolist()))
+        [0.0, 2.0]
+        >>> set(dropout.eval()(jnp.ones(100)).tolist())
+        {1.0}
     """
 
     rate: float

@@ -30,6 +30,12 @@ class Embedding(om.Module):
         dtype: How the table is stored, and the dtype of the vectors.
         weight_init: One of `jax.nn.initializers`; by default the variance is `1 / embedding_dim`.
         key: The key for the initializer.
+
+    Example:
+        >>> embedding = nn.Embedding(10, 4, key=jax.random.key(0))
+        >>> vectors = embedding(jnp.array([7, 0, 7]))
+        >>> vectors.shape, embedding.attend(vectors).shape
+        ((3, 4), (3, 10))
     """
 
     weight: Inexact[Array, "num_embeddings embedding_dim"]
@@ -89,6 +95,12 @@ class RotaryEmbedding(om.Module):
         base: Pair `i` of `n` turns by `base ** (-i / n)` radians from one position to the next.
         interleaved: Pair each even feature with the next (as GPT-J does), and not the first half
             with the second (as Llama does in `transformers`).
+
+    Example:
+        >>> x = jnp.array([[[1.0, 0.0]]])  # one position, with one head of two features
+        >>> turned = nn.RotaryEmbedding()(x, positions=jnp.array([jnp.pi]))
+        >>> round(float(turned[0, 0, 0]), 3)
+        -1.0
     """
 
     base: float

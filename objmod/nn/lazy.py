@@ -20,7 +20,18 @@ def _build(cls: type, args: tuple[Any, ...], x: Any, **options: Any) -> Any:
 
 
 class LazyLinear(Lazy):
-    """A `Linear` without its first argument, which `om.materialize` finds."""
+    """A `Linear` without its first argument, which `om.materialize` finds.
+
+    Args:
+        out_features: The size of the output's last axis.
+        key: The key for the initializers.
+        **options: The other keywords of `Linear`.
+
+    Example:
+        >>> lazy = om.materialize(nn.LazyLinear(4, key=jax.random.key(0)), jnp.ones(3))
+        >>> lazy.layer.weight.shape
+        (3, 4)
+    """
 
     def __init__(self, out_features: int, *, key: PRNGKeyArray, **options: Any):
         check_sizes(self, out_features=out_features)
@@ -45,7 +56,20 @@ class LazyConv1d(_LazyConvolution):
 
 
 class LazyConv2d(_LazyConvolution):
-    """A `Conv2d` without its first argument, which `om.materialize` finds."""
+    """A `Conv2d` without its first argument, which `om.materialize` finds.
+
+    Args:
+        out_channels: The size of the output's last axis.
+        kernel_size: The size of the window: one integer, or one for each spatial axis.
+        *args: The further arguments of `Conv2d`, from `stride` on.
+        key: The key for the initializers.
+        **options: The other keywords of `Conv2d`.
+
+    Example:
+        >>> lazy = nn.LazyConv2d(4, kernel_size=3, key=jax.random.key(0))
+        >>> om.materialize(lazy, jnp.ones((8, 8, 2))).layer.weight.shape
+        (3, 3, 2, 4)
+    """
 
     builds: ClassVar[type] = convolution.Conv2d
 
@@ -63,7 +87,20 @@ class LazyConvTranspose1d(_LazyConvolution):
 
 
 class LazyConvTranspose2d(_LazyConvolution):
-    """A `ConvTranspose2d` without its first argument, which `om.materialize` finds."""
+    """A `ConvTranspose2d` without its first argument, which `om.materialize` finds.
+
+    Args:
+        out_channels: The size of the output's last axis.
+        kernel_size: The size of the window: one integer, or one for each spatial axis.
+        *args: The further arguments of `ConvTranspose2d`, from `stride` on.
+        key: The key for the initializers.
+        **options: The other keywords of `ConvTranspose2d`.
+
+    Example:
+        >>> lazy = nn.LazyConvTranspose2d(4, kernel_size=3, key=jax.random.key(0))
+        >>> om.materialize(lazy, jnp.ones((8, 8, 2))).layer.weight.shape
+        (3, 3, 4, 2)
+    """
 
     builds: ClassVar[type] = convolution.ConvTranspose2d
 

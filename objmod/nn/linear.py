@@ -35,6 +35,11 @@ class Linear(om.Module):
         weight_init: One of `jax.nn.initializers`; LeCun normal by default.
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
+
+    Example:
+        >>> linear = nn.Linear(3, 4, key=jax.random.key(0))
+        >>> linear(jnp.ones((5, 3))).shape
+        (5, 4)
     """
 
     weight: Inexact[Array, "in_features out_features"]
@@ -79,13 +84,22 @@ class Linear(om.Module):
 class Einsum(om.Module):
     """`jnp.einsum(equation, x, weight) + bias`, with any batch axes in front of `x`.
 
-    `Einsum("d,dhk->hk", (64, 4, 16), key=key)` projects 64 features to 4 heads of 16. The bias has
-    the weight's axes that reach the output, in the output's order. The initializers see each map
-    as a matrix, from the summed axes to the new ones. The keywords are those of `Linear`.
+    The bias has the weight's axes that reach the output, in the output's order. The initializers
+    see each map as a matrix, from the summed axes to the new ones.
 
     Args:
         equation: `"input,weight->output"`. A leading `...` on the input and output is optional.
         weight_shape: One size for each of the weight's labels.
+        use_bias: Whether to learn a bias.
+        dtype: How the parameters are stored.
+        weight_init: One of `jax.nn.initializers`; LeCun normal by default.
+        bias_init: Likewise; zeros by default.
+        key: The key for the initializers.
+
+    Example:
+        >>> heads = nn.Einsum("d,dhk->hk", (8, 2, 4), key=jax.random.key(0))  # 2 heads of 4
+        >>> heads(jnp.ones((5, 8))).shape
+        (5, 2, 4)
     """
 
     weight: Inexact[Array, "..."]

@@ -26,7 +26,13 @@ T = TypeVar("T")
 
 
 class LoRAParam(om.Param):
-    """The kind of a `LoRA`'s own arrays: `om.state(model, nn.LoRAParam)` is just the adapters."""
+    """The kind of a `LoRA`'s own arrays: `om.state(model, nn.LoRAParam)` is just the adapters.
+
+    Example:
+        >>> layer = nn.LoRA(nn.Linear(3, 4, key=jax.random.key(0)), 2, key=jax.random.key(1))
+        >>> list(om.state(layer, nn.LoRAParam))
+        ['down', 'up']
+    """
 
 
 class LoRA(om.Module):
@@ -38,6 +44,13 @@ class LoRA(om.Module):
         alpha: The correction is scaled by `alpha / rank`; by default 1.
         dtype: How the adapters are stored.
         key: The key for `down`, whose variance is `1 / in_features`.
+
+    Example:
+        >>> layer = nn.LoRA(nn.Linear(3, 4, key=jax.random.key(0)), 2, key=jax.random.key(1))
+        >>> layer(jnp.ones(3)).shape
+        (4,)
+        >>> list(om.state(layer, om.Frozen))
+        ['base.weight', 'base.bias']
     """
 
     base: Linear
@@ -106,13 +119,22 @@ def add_lora(
     """Wrap the `Linear` layers of `model` in `LoRA`, freeze all but the adapters, and return it.
 
     It works in place, and a shared layer stays shared. It passes over layers that are already
-    inside a `LoRA`, `WeightNorm` or `SpectralNorm`. The other options are those of `LoRA`.
+    inside a `LoRA`, `WeightNorm` or `SpectralNorm`.
 
     Args:
         model: A module, or a list or dict that holds modules.
         rank: The inner size of each correction.
         where: A filter on the layers' weights, such as `"*.q_proj.*"` or `nn.MultiheadAttention`.
             If it matches none, nothing is changed and it raises.
+        alpha: Each correction is scaled by `alpha / rank`; by default 1.
+        dtype: How the adapters are stored.
+        key: The key that is split among the adapters.
+
+    Example:
+        >>> model = nn.MLP(3, 4, width=4, depth=1, key=jax.random.key(0))
+        >>> model = nn.add_lora(model, 2, where="layers.0.*", key=jax.random.key(1))
+        >>> list(om.state(model, om.Param))
+        ['layers.0.down', 'layers.0.up']
     """
     if unbuilt := [path for path, lazy in om.modules(model, Lazy) if lazy.layer is None]:
         fix = "Call om.materialize(model, *example_inputs) first."
@@ -138,6 +160,15 @@ def merge_lora(model: T) -> T:
     """Replace each `LoRA` in `model` by its `merged()` layer, in place, and return `model`.
 
     The parameters stay frozen; `om.unfreeze(model)` makes them trainable again.
+
+    Args:
+        model: A module, or a list or dict that holds modules.
+
+    Example:
+        >>> model = nn.MLP(3, 4, width=4, depth=1, key=jax.random.key(0))
+        >>> model = nn.add_lora(model, 2, key=jax.random.key(1))
+        >>> type(nn.merge_lora(model).layers[0]).__name__
+        'Linear'
     """
     om.replace(model, LoRA, LoRA.merged)
     return model

@@ -73,6 +73,10 @@ class LayerNorm(_Norm):
         use_weight: Learn a scale, which starts at 1.
         use_bias: Learn a shift, which starts at 0.
         dtype: How the parameters are stored.
+
+    Example:
+        >>> nn.LayerNorm(2)(jnp.array([1.0, 5.0])).round(3).tolist()
+        [-1.0, 1.0]
     """
 
     def __init__(
@@ -94,7 +98,16 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     """Divides the features of each example by their root mean square, then scales them.
 
-    The options are those of `LayerNorm`. By default `eps` is float32's machine epsilon.
+    Args:
+        features: The size of the last axis, or the sizes of the last few.
+        eps: Added to the mean square; by default float32's machine epsilon.
+        use_weight: Learn a scale, which starts at 1.
+        use_bias: Learn a shift, which starts at 0.
+        dtype: How the parameters are stored.
+
+    Example:
+        >>> nn.RMSNorm(2)(jnp.array([-3.0, 3.0])).round(3).tolist()
+        [-1.0, 1.0]
     """
 
     def __init__(
@@ -118,14 +131,21 @@ class RMSNorm(_Norm):
 class GroupNorm(_Norm):
     """Normalizes each group of channels of each example, over the group and the spatial axes.
 
-    The other options are those of `LayerNorm`.
-
     Args:
         num_groups: The number of groups of consecutive channels.
         num_channels: The size of the last axis.
+        eps: Added to the variance.
         spatial_dims: How many axes before the channels are spatial; the rest are batch axes. No
             shape can tell the two apart, so without it the input must be one batch of images,
             `(batch, height, width, channels)`.
+        use_weight: Learn a scale, which starts at 1.
+        use_bias: Learn a shift, which starts at 0.
+        dtype: How the parameters are stored.
+
+    Example:
+        >>> norm = nn.GroupNorm(2, 4, spatial_dims=0)
+        >>> norm(jnp.array([1.0, 5.0, 30.0, 10.0])).round(3).tolist()
+        [-1.0, 1.0, 1.0, -1.0]
     """
 
     num_groups: int
@@ -167,6 +187,19 @@ class InstanceNorm(GroupNorm):
     """Normalizes each channel of each example over the spatial axes.
 
     It is a `GroupNorm` with one group for each channel, and by default without parameters.
+
+    Args:
+        features: The size of the last axis.
+        eps: Added to the variance.
+        spatial_dims: How many axes before the channels are spatial, as for `GroupNorm`.
+        use_weight: Learn a scale, which starts at 1.
+        use_bias: Learn a shift, which starts at 0.
+        dtype: How the parameters are stored.
+
+    Example:
+        >>> norm = nn.InstanceNorm(2, spatial_dims=1)
+        >>> norm(jnp.array([[1.0, 30.0], [5.0, 10.0]])).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
 
     def __init__(
@@ -188,14 +221,24 @@ class BatchNorm(_Norm):
     """Normalizes each feature over all the other axes, then scales and shifts it.
 
     While training it uses the batch's statistics, and moves `running_mean` and `running_var`
-    (which is unbiased) towards them. In evaluation it uses those and changes nothing. The other
-    options are those of `LayerNorm`.
+    (which is unbiased) towards them. In evaluation it uses those and changes nothing.
 
     Args:
         features: The size of the last axis.
+        eps: Added to the variance.
         momentum: The share of the running statistics that each step keeps.
         axis_name: The name of a mapped axis, or a tuple of names, that the batch also spans: the
             `axis_name` of an `om.filter_vmap`, or a mesh axis in `om.filter_shard_map`.
+        use_weight: Learn a scale, which starts at 1.
+        use_bias: Learn a shift, which starts at 0.
+        dtype: How the parameters are stored.
+
+    Example:
+        >>> norm = nn.BatchNorm(1, momentum=0.5)
+        >>> norm(jnp.array([[1.0], [5.0]])).round(3).tolist()
+        [[-1.0], [1.0]]
+        >>> norm.running_mean.tolist()  # halfway from 0 to the batch's mean
+        [1.5]
     """
 
     running_mean: Float[Array, " features"] = om.buffer()

@@ -207,6 +207,11 @@ class MaxPool2d(MaxPool):
         padding: As for `Conv2d`. The padding is never the maximum.
         dilation: The step between a window's elements.
         ceil_mode: Keep a last, partial window, if it starts inside the input.
+
+    Example:
+        >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
+        >>> nn.MaxPool2d(2)(image).ravel().tolist()
+        [5.0, 7.0]
     """
 
     spatial_dims: ClassVar[int] = 2
@@ -233,6 +238,11 @@ class AvgPool2d(AvgPool):
         padding: As for `Conv2d`, with zeros.
         ceil_mode: Keep a last, partial window, if it starts inside the input.
         count_include_pad: Whether the padding's zeros count towards the mean.
+
+    Example:
+        >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
+        >>> nn.AvgPool2d(2)(image).ravel().tolist()
+        [2.5, 4.5]
     """
 
     spatial_dims: ClassVar[int] = 2
@@ -255,6 +265,14 @@ class AdaptiveMaxPool2d(AdaptiveMaxPool):
 
     Along an axis, window `i` is from `floor(i * size / output_size)` up to
     `ceil((i + 1) * size / output_size)`.
+
+    Args:
+        output_size: The number of windows: one integer, or one for each spatial axis.
+
+    Example:
+        >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
+        >>> nn.AdaptiveMaxPool2d((1, 2))(image).ravel().tolist()
+        [5.0, 7.0]
     """
 
     spatial_dims: ClassVar[int] = 2
@@ -276,6 +294,14 @@ class AdaptiveAvgPool2d(AdaptiveAvgPool):
     """The means of `output_size` windows of `(..., height, width, channels)`.
 
     The windows are those of `AdaptiveMaxPool2d`. An `output_size` of 1 is global pooling.
+
+    Args:
+        output_size: The number of windows: one integer, or one for each spatial axis.
+
+    Example:
+        >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
+        >>> nn.AdaptiveAvgPool2d(1)(image).ravel().tolist()
+        [3.5]
     """
 
     spatial_dims: ClassVar[int] = 2

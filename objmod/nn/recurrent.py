@@ -20,6 +20,12 @@ class RNN(om.Module):
             `initial_state(x)` unless every call passes one. The state's arrays have the batch axes
             first, and the first array is the step's output.
         reverse: Run from the end of each sequence to its start. Outputs keep the inputs' order.
+
+    Example:
+        >>> rnn = nn.RNN(nn.GRUCell(3, 4, key=jax.random.key(0)))
+        >>> outputs, state = rnn(jnp.ones((5, 3)))
+        >>> outputs.shape, state.shape
+        ((5, 4), (4,))
     """
 
     cell: Any
@@ -85,6 +91,16 @@ class Bidirectional(om.Module):
     """Runs one cell forwards and another backwards, and joins their outputs feature-wise.
 
     It is called like `RNN`, and its state is the pair of the two cells' states.
+
+    Args:
+        forward_cell: The cell that runs from the start of each sequence; any that `RNN` takes.
+        backward_cell: The cell that runs from its end.
+
+    Example:
+        >>> cells = [nn.GRUCell(3, 4, key=jax.random.key(seed)) for seed in (0, 1)]
+        >>> outputs, (forward, backward) = nn.Bidirectional(*cells)(jnp.ones((5, 3)))
+        >>> outputs.shape, forward.shape
+        ((5, 8), (4,))
     """
 
     forward: RNN

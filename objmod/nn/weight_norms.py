@@ -71,6 +71,13 @@ class WeightNorm(Reparametrized):
         layer: The module to wrap.
         name: The path of the weight within it.
         axis: The axis of the weight that has one length for each index.
+
+    Example:
+        >>> layer = nn.WeightNorm(nn.Linear(3, 4, key=jax.random.key(0)))
+        >>> layer(jnp.ones(3)).shape
+        (4,)
+        >>> list(om.state(layer))
+        ['layer.weight', 'layer.bias', 'scale']
     """
 
     scale: Float[Array, " outputs"]
@@ -104,6 +111,12 @@ class SpectralNorm(Reparametrized):
         axis: The axis of the weight that indexes the matrix's rows; by default that of the output
             channels. The other axes are flattened into its columns.
         key: The key for the first vectors.
+
+    Example:
+        >>> linear = nn.Linear(2, 2, key=jax.random.key(0))
+        >>> linear.weight = jnp.array([[4.0, 0.0], [0.0, 1.0]])
+        >>> nn.SpectralNorm(linear, key=jax.random.key(1))(jnp.ones(2)).round(3).tolist()
+        [1.0, 0.25]
     """
 
     u: Float[Array, " rows"] = om.buffer()
