@@ -1,4 +1,7 @@
-"""Every layer under every transform. The reference is always the layer called eagerly."""
+"""Every layer under every transform. The reference is always the layer called eagerly.
+
+With OBJMOD_SHORT_TABLE=1 only a few rows run, one for each way in which layers lean on JAX.
+"""
 
 import operator
 import os
@@ -20,9 +23,12 @@ from tests.nn.helpers import assert_close, twin
 from tests.nn.table import ROWS
 
 KEYS = jax.random.split(jax.random.key(0))
+IS_SHORT = os.environ.get("OBJMOD_SHORT_TABLE") == "1"
+SHORT = {"Embedding", "Conv2d", "MaxPool2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
+CHOSEN = [row for row in ROWS if row.name in SHORT or not IS_SHORT]
 
 
-@pytest.fixture(scope="module", params=ROWS, ids=lambda row: row.name)
+@pytest.fixture(scope="module", params=CHOSEN, ids=lambda row: row.name)
 def case(request):
     row = request.param
     fresh, x = row.build(key=KEYS[0], dtype=jnp.float32), row.inputs(2)
@@ -51,7 +57,7 @@ def differ(a, b):
 
 def test_every_layer_has_a_row():
     not_layers = {"KeyValueCache", "Lazy", "LoRAParam", "add_lora", "merge_lora"}
-    assert {row.name for row in ROWS} == set(nn.__all__) - not_layers
+    assert {row.name for row in ROWS} == set(nn.__all__) - not_layers >= SHORT
 
 
 def test_eager(case):
@@ -159,42 +165,43 @@ def test_no_batch_axis_and_two(case, layer):
     assert_close((alone, pick(both, 2)), (pick(expected, 1), expected), 1e-4)
 
 
-def trace_sharded(run, layer, x):
-    """JAX checks the sharding of a gradient while it traces, so nothing is compiled."""
+def run_sharded(run, layer, x):
+    """`run(layer, x)` with the batch divided between two devices, as the output's must be too."""
     mesh = jax.make_mesh(
         (2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2]
     )
-    specs = []
-
-    def loss(layer, x):
-        y = first(run(layer, x))
-        specs.append(jax.typeof(y).sharding.spec)
-        return y.sum()
-
     with jax.set_mesh(mesh):
-        om.filter_eval_shape(om.filter_grad(loss), layer, jax.device_put(x, jax.P("data")))
-    return specs[0]
+        x = jax.device_put(x, jax.P("data"))
+        # JAX checks the sharding of a gradient while it traces, so this compiles nothing.
+        om.filter_eval_shape(om.filter_grad(lambda layer: first(run(layer, x)).sum()), layer)
+        y = om.filter_jit(lambda x: run(layer, x))(x)
+    assert first(y).sharding.spec[0] == "data"
+    return y
 
 
 def test_a_batch_on_an_explicit_mesh_stays_sharded(case, layer):
     if isinstance(layer, nn.NeuralODE):  # JAX's `odeint` ravels its state, which it cannot shard
         with pytest.raises(ValueError, match="@data"):
-            trace_sharded(operator.call, layer, case.x)
+            run_sharded(operator.call, layer, case.x)
     else:
-        assert trace_sharded(operator.call, layer, case.x)[0] == "data"
+        y = run_sharded(operator.call, layer, case.x)
+        assert_close((y, om.state(layer)), (case.y, case.state))
 
 
 def test_filter_shard_map(case, layer):
-    if isinstance(layer, nn.BatchNorm):
-        layer.axis_name = "data"
-    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
+    """Each device gives what the layer gives on that device's half of the batch."""
+    halves = np.asarray(case.row.inputs(2, 2))
+    x, alone = np.concatenate(halves), [twin(layer), twin(layer)]
+    if isinstance(layer, nn.BatchNorm):  # its statistics span the devices
+        layer.axis_name, expected = "data", alone[0](x)
+    else:
+        outputs = [copy(half) for copy, half in zip(alone, halves, strict=True)]
+        expected = jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+    options = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "rng": "same"}
     # JAX's `odeint` does not pass JAX's own check.
-    specs["check_vma"] = not isinstance(layer, nn.NeuralODE)
-
-    def run(layer, x):
-        return om.filter_shard_map(layer, **specs)(x)
-
-    assert trace_sharded(run, layer, case.x)[0] == "data"
+    options["check_vma"] = not isinstance(layer, nn.NeuralODE)
+    y = run_sharded(lambda layer, x: om.filter_shard_map(layer, **options)(x), layer, x)
+    assert_close((y, om.state(layer)), (expected, om.state(alone[0])))
 
 
 def test_train_and_eval(case, layer):
@@ -217,6 +224,7 @@ def test_a_wrong_shape_names_a_layer(case, layer):
     assert_close(om.state(layer), before, 0)
 
 
+@pytest.mark.skipif(IS_SHORT, reason="it runs every row")
 def test_runtime_type_checks():
     """In a new process, since jaxtyping's hook acts on import."""
     program = """
