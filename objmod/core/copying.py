@@ -8,8 +8,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from objmod.core.graph import fill, flatten, unflatten
-from objmod.core.node import Fields, Node, blank, values_of
+from objmod.core.graph import fill, flatten
+from objmod.core.node import Fields, Node, blank, open_fields, values_of
 from objmod.core.scope import fields_of, here
 from objmod.core.state import copy_array
 from objmod.core.tree import map_leaves
@@ -18,17 +18,17 @@ _MOST_DECORATORS = 8
 
 
 class _Shell:
-    """Pickles as the result of a call."""
+    """Stands for a module or function in a pickle, and is loaded as `make(*arguments)`."""
 
     def __init__(self, source: Any, make: Callable[..., Any], *arguments: Any):
-        self.source = source  # kept alive, so that its id stays its own
+        self.source = source  # or it could die, and another object take its id in `_shells`
         self.recipe = make, arguments
 
     def __reduce__(self) -> Any:
         return self.recipe
 
     def __call__(self) -> None:
-        """A partial holds only callables."""
+        """Never called. A shell may stand for a partial's function, which must be callable."""
 
 
 # A module has one shell for as long as a pickler remembers it, so ties hold even between roots
@@ -68,27 +68,23 @@ def fill_modules(root: Node, contents: list[tuple[Node, Fields]]) -> None:
 
 
 def reduce(root: Node) -> Any:
-    flat = flatten(root)
-    flat.refuse_hidden()
-    contents = [(_shell(module), _in_shells(module)) for module in flat.modules]
+    contents = [(_shell(module), _in_shells(module)) for module in flatten(root).modules]
     return same_module, (_shell(root),), contents, None, None, fill_modules
 
 
 def _in_shells(module: Node) -> Fields:
-    fields, opaque = fields_of(module), module._objmod_opaque
-    return {n: v if n in opaque else map_leaves(_shell, v) for n, v in fields.items()}
+    fields = fields_of(module)
+    return fields | map_leaves(_shell, open_fields(module, fields))
 
 
 def shallow_copy(module: Node) -> Node:
     flat = flatten(module, keep=lambda found: found is not module)
-    flat.refuse_hidden()
-    return unflatten(flat.graph, flat.arrays, flat.kept)
+    return flat.rebuild(flat.arrays)
 
 
 def deep_copy(root: Node, memo: dict[int, Any]) -> Node:
     """A clone that shares with whatever else this `deepcopy` has met."""
     flat = flatten(root, keep=lambda module: id(module) in memo)
-    flat.refuse_hidden()
     copies = [new_module(type(module)) for module in flat.modules]
     memo.update(zip(map(id, flat.modules), copies, strict=True))
     kept = [memo[id(module)] for module in flat.kept]

@@ -10,14 +10,14 @@ import reprlib
 import textwrap
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from objmod.core.errors import ObjmodError
-from objmod.core.graph import describe
 from objmod.core.kinds import Frozen, Kind, default_kind
+from objmod.core.messages import describe
 from objmod.core.node import MARKS, NO_MARKS, Fields, Node
 from objmod.core.scope import Hidden, fields_of
-from objmod.core.tree import child_keys, is_array, join, open_container
+from objmod.core.tree import is_array, join, keyed_children, open_container
 
 _WIDTH = 88
 _DEEPEST = 24  # modules and containers inside one another
@@ -51,7 +51,7 @@ def _static(value: Any) -> str:
     return describe(value).replace("\n", " ")
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     """Where a value stands."""
 
     path: str = ""
@@ -59,7 +59,7 @@ class _Place(NamedTuple):
     frozen: frozenset[str] = frozenset()  # the paths that the enclosing module has frozen
     ancestors: tuple[int, ...] = ()
 
-    def below(self, parent: Any, key: Any) -> "_Place":
+    def below(self, parent: Any, key: Any) -> Self:
         return self._replace(path=join(self.path, key), ancestors=(*self.ancestors, id(parent)))
 
     def group(self, opening: str, items: Sequence[str], closing: str) -> str:
@@ -74,64 +74,67 @@ class _Tree:
     def __init__(self) -> None:
         self.first_paths: dict[int, str] = {}
 
-    def value(self, value: Any, place: _Place) -> str:
+    def value(self, value: Any, position: _Position) -> str:
         try:
             if is_array(value):
-                kind = Frozen if place.path in place.frozen else place.kind or default_kind(value)
+                declared = Frozen if position.path in position.frozen else position.kind
+                kind = declared or default_kind(value)
                 return f"{kind.__name__}({describe(value)})"
             if isinstance(value, Node):
-                return self.child(value, place)
+                return self.child(value, position)
             opened = open_container(value)
-            return _static(value) if opened is None else self.container(value, *opened, place)
+            return _static(value) if opened is None else self.container(value, *opened, position)
         except Exception:  # from someone else's __repr__ or pytree registration
             return f"<{type(value).__name__}>"
 
-    def child(self, module: Node, place: _Place) -> str:
+    def child(self, module: Node, position: _Position) -> str:
         name = type(module).__name__
         if id(module) in self.first_paths:
-            link = "cycle to" if id(module) in place.ancestors else "tied to"
+            link = "cycle to" if id(module) in position.ancestors else "tied to"
             return f"<{name}, {link} {self.first_paths[id(module)] or 'the root'}>"
-        if len(place.ancestors) >= _DEEPEST:
+        if len(position.ancestors) >= _DEEPEST:
             return f"{name}(...)"
         if type(module).__repr__.__qualname__ != "Module.__repr__":
-            self.first_paths[id(module)] = place.path
+            self.first_paths[id(module)] = position.path
             return repr(module)
-        return self.module(module, place)
+        return self.module(module, position)
 
-    def module(self, module: Node, place: _Place) -> str:
-        self.first_paths[id(module)] = place.path
+    def module(self, module: Node, position: _Position) -> str:
+        self.first_paths[id(module)] = position.path
         marks = _fields(module).get(MARKS, NO_MARKS)
-        frozen = frozenset(join(place.path, path) for path in marks.frozen)
+        frozen = frozenset(join(position.path, path) for path in marks.frozen)
         items = []
         for name, value in _shown_fields(module).items():
             if name in module._objmod_opaque and type(value) is not _Word:
                 items.append(f"{name}=<opaque {type(value).__name__}>")
                 continue
-            kind = marks.kind or module._objmod_kinds.get(name) or place.kind
-            inner = place.below(module, name)._replace(kind=kind, frozen=frozen)
+            kind = marks.kind or module._objmod_kinds.get(name) or position.kind
+            inner = position.below(module, name)._replace(kind=kind, frozen=frozen)
             items.append(f"{name}={self.value(value, inner)}")
-        return place.group(f"{type(module).__name__}(", items, ")")
+        return position.group(f"{type(module).__name__}(", items, ")")
 
-    def container(self, value: Any, form: Any, children: Sequence[Any], place: _Place) -> str:
+    def container(self, value: Any, form: Any, children: Sequence[Any], position: _Position) -> str:
         cls = type(value)
-        if id(value) in place.ancestors or len(place.ancestors) >= _DEEPEST:
+        if id(value) in position.ancestors or len(position.ancestors) >= _DEEPEST:
             return f"{cls.__name__}(...)"
         is_sequence = cls is list or cls is tuple
-        keys = child_keys(form, len(children))[: _MOST_READ if is_sequence else _MOST_SHOWN]
-        texts = [self.value(children[i], place.below(value, key)) for i, key in enumerate(keys)]
+        most = _MOST_READ if is_sequence else _MOST_SHOWN
+        read = itertools.islice(keyed_children(form, children), most)
+        keyed = [(key, self.value(child, position.below(value, key))) for key, child in read]
+        texts = [text for _, text in keyed]
         if cls is MethodType:
             return f"{texts[0]}.{value.__name__}"
         if is_sequence:
             items, shown = _merged(texts)
         else:
-            labels = [f"{key!r}: " if cls is dict else _keyword(key) for key in keys]
-            items, shown = [*map(str.__add__, labels, texts)], len(texts)
+            items = [(f"{key!r}: " if cls is dict else _keyword(key)) + text for key, text in keyed]
+            shown = len(items)
         if shown < len(children):
             items.append(f"... {len(children) - shown:,} more")
         if cls is tuple and len(children) == 1 and "\n" not in items[0]:
             return f"({items[0]},)"
         brackets = {list: "[]", tuple: "()", dict: "{}"}.get(cls, (f"{cls.__name__}(", ")"))
-        return place.group(brackets[0], items, brackets[1])
+        return position.group(brackets[0], items, brackets[1])
 
 
 def _keyword(key: Any) -> str:
@@ -153,7 +156,7 @@ def _merged(texts: list[str]) -> tuple[list[str], int]:
 @reprlib.recursive_repr()  # a cycle may pass through a class's own __repr__
 def render(module: Node) -> str:
     """A tree of classes, kinds, shapes and dtypes, without the arrays' values."""
-    return _Tree().module(module, _Place())
+    return _Tree().module(module, _Position())
 
 
 def render_treescope(module: Node, path: str | None, subtree_renderer: Callable[..., Any]) -> Any:

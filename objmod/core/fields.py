@@ -7,16 +7,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import find_top_trace
 
 from objmod.core.errors import BadTypeError, BadValueError, FieldError
-from objmod.core.graph import refusal, storable
+from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.kinds import Buffer, Kind, is_kind
+from objmod.core.messages import refuse_unstorable
 from objmod.core.node import MARKS, NO_MARKS, Fields, Node, label
 from objmod.core.scope import Hidden, local, writable_fields, write
-from objmod.core.static import ATOMS, Refused, stored_key
-from objmod.core.traces import EAGER
-from objmod.core.tree import Leaves, is_array, leaves_of, map_leaves
+from objmod.core.slots import storable
+from objmod.core.static import ATOMS
+from objmod.core.tree import is_array, leaves_of, map_leaves
 
 KIND = "objmod.kind"
 OPAQUE = "objmod.opaque"
@@ -96,7 +96,7 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
         type(value) in ATOMS
         and name in module._objmod_kindless
         and local.scope is None
-        and find_top_trace(()) is EAGER
+        and current_trace() is EAGER
         and MARKS not in (fields := module._objmod_values)
     ):
         fields[name] = value  # a shortcut, since a mode may be set before each jitted call
@@ -110,10 +110,8 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
 
 def assign(module: Node, name: str, value: Any) -> None:
     fields = writable_fields(module, name)
-    if name in module._objmod_opaque:
-        write(fields, module, name, value)
-    else:
-        write(fields, module, name, _prepare(module, fields, name, value))
+    is_opaque = name in module._objmod_opaque
+    write(fields, module, name, value if is_opaque else _prepare(module, fields, name, value))
 
 
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
@@ -121,15 +119,12 @@ def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     marks = fields.get(MARKS, NO_MARKS)
     if marks.places and (own := {p for p in marks.places if p.partition(".")[0] == name}):
         if not all(map(is_array, leaves_of(value))):
-            return value  # another label, axis or mask, which can be anything
+            return value  # the module holds labels or axes here, and they can be anything
         write(fields, module, MARKS, dataclasses.replace(marks, places=marks.places - own))
     has_kind = name in module._objmod_kinds or marks.kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
         return number_as_array(value, fields.get(name), label(module, name))
-    try:
-        Leaves().add(value, stored_key)
-    except (Refused, RecursionError) as reason:
-        raise refusal(label(module, name), reason) from None
+    refuse_unstorable(value, label(module, name))
     return map_leaves(lambda leaf: storable(leaf) if is_array(leaf) else leaf, value)
 
 

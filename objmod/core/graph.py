@@ -1,37 +1,39 @@
 """Graphs: a tree together with all the modules that it reaches, each of them once.
 
-`flatten` takes a graph apart into a `GraphDef`, its arrays and its modules, breadth first and
-without recursion. Modules that the caller asks to *keep* are not entered, and come back as the
-same objects. A *slot* is the place of one array in one module.
+`flatten` takes a graph apart into a `Flat`, breadth first and without recursion. Modules that the
+caller asks to *keep* are not entered, and come back as the same objects.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
 
-from objmod.core.errors import BadTypeError
+from objmod.core.jax_internals import any_escaped
+from objmod.core.kinds import Frozen, Kind
+from objmod.core.layout import ROOT, Layout, NodeDef, Structure, layout_for
+from objmod.core.messages import cannot_hold
 from objmod.core.node import MARKS, Fields, Node, blank, label, values_of
-from objmod.core.scope import Hidden, fields_of, here, write_all
-from objmod.core.static import Identity, Refused, argument_key, stored_key
+from objmod.core.scope import Hidden, escaped_error, fields_of, here
+from objmod.core.slots import Slot, write_slots
+from objmod.core.static import ARGUMENT, STORED, Identity, Policy, Refused
 from objmod.core.tree import (
     ARRAY,
     Leaves,
-    Spec,
+    Skeleton,
+    Static,
     array_types,
     build,
-    is_array,
-    leaves_of,
-    spec_leaves,
-    with_arrays,
+    count_arrays,
+    identical,
 )
 
-NodeDef: TypeAlias = tuple[type[Node], tuple[str, ...], tuple[Spec, ...]]
-SlotKey: TypeAlias = tuple[int, str, int]
+Keep: TypeAlias = Callable[[Node], bool] | None
 
 
 @jax.tree_util.register_static
@@ -41,111 +43,142 @@ class GraphDef:
     It is immutable and hashable, equal for equal structure, and a pytree with no leaves.
     """
 
-    __slots__ = ("_hash", "key", "layout", "statics")
+    __slots__ = ("_hash", "_layout", "statics", "structure")
 
-    # The root's spec, the nodes, and for each module leaf its node's index (`~index` if kept).
-    key: tuple[Spec, tuple[NodeDef, ...], tuple[int, ...]]
+    structure: Structure
     statics: tuple[Any, ...]
-    layout: Any  # `layout_of` keeps its answer here
+    _layout: Layout | None
     _hash: int
 
-    def __init__(self, key: Any, statics: tuple[Any, ...]):
-        object.__setattr__(self, "key", key)
+    def __init__(self, structure: Structure, statics: tuple[Any, ...]):
+        object.__setattr__(self, "structure", structure)
         object.__setattr__(self, "statics", statics)
-        object.__setattr__(self, "layout", None)
+        object.__setattr__(self, "_layout", None)
         object.__setattr__(self, "_hash", 0)
+
+    @property
+    def layout(self) -> Layout:
+        if (layout := self._layout) is None:
+            object.__setattr__(self, "_layout", layout := layout_for(self.structure))
+        return layout
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A GraphDef is immutable. Merge it, edit the result, and split that.")
 
     def __hash__(self) -> int:
         if not self._hash:
-            object.__setattr__(self, "_hash", hash(self.key))
+            object.__setattr__(self, "_hash", hash(self.structure))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, GraphDef) and self.key == other.key
+        return isinstance(other, GraphDef) and self.structure == other.structure
 
     def __repr__(self) -> str:
-        nodes = self.key[1]
-        return f"GraphDef({nodes[0][0].__name__ + ', ' if nodes else ''}{len(nodes)} modules)"
+        nodes = self.structure.nodes
+        return f"GraphDef({nodes[0].cls.__name__ + ', ' if nodes else ''}{len(nodes)} modules)"
 
     def __deepcopy__(self, memo: Any) -> "GraphDef":
         return self
 
     def __reduce__(self) -> Any:
-        # Keys hold code objects and weak references, so they are made anew on loading.
-        root, nodes, _ = self.key
-        specs = [root, *(spec for _, _, specs in nodes for spec in specs)]
-        return _graph_of, (unflatten(self, [np.zeros(0)] * sum(map(count_arrays, specs))),)
+        # Fingerprints hold code and weak references, so pickle an object with empty arrays instead.
+        return _graph_of, (unflatten(self, itertools.repeat(np.zeros(0), len(self.layout.paths))),)
 
 
-class Slot(NamedTuple):
-    module: Any
-    field: str
-    position: int  # among the field's arrays
-
-    @property
-    def key(self) -> SlotKey:
-        return id(self.module), self.field, self.position
+def _graph_of(root: Any) -> GraphDef:
+    return flatten_unchecked(root).graph
 
 
-class Flat(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Flat:
+    """A graph taken apart. An *index* counts its arrays, and a *node* its modules."""
+
     graph: GraphDef
     arrays: list[Any]
     modules: list[Any]
     kept: list[Any]
 
-    def slots(self) -> list[Slot | None]:
-        """The slot of each array, or `None` for one outside any module."""
-        root, nodes, _ = self.graph.key
-        slots: list[Slot | None] = [None] * count_arrays(root)
-        for module, (_, names, specs) in zip(self.modules, nodes, strict=True):
-            for name, spec in zip(names, specs, strict=True):
-                slots += [Slot(module, name, i) for i in range(count_arrays(spec))]
-        return slots
+    @property
+    def layout(self) -> Layout:
+        return self.graph.layout
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        """The slot of each array. The loose ones come first."""
+        return [
+            Slot(None if node == ROOT else self.modules[node], name, position)
+            for node, name, skeleton in self.graph.structure.fields()
+            for position in range(count_arrays(skeleton))
+        ]
+
+    def kind(self, index: int) -> type[Kind]:
+        return Frozen if index in self.layout.frozen else self.unfrozen_kind(index)
+
+    def unfrozen_kind(self, index: int) -> type[Kind]:
+        return self.layout.unfrozen_kind(index, self.arrays[index])
+
+    def by_path(self, indices: Iterable[int]) -> dict[str, Any]:
+        paths = self.layout.paths
+        return {paths[index]: self.arrays[index] for index in indices}
+
+    def indices_of(self, parts: Iterable["Flat"]) -> list[list[int]]:
+        """Where the arrays of the root's children, each flattened alone, are among ours."""
+        held = {slot.id: index for index, slot in enumerate(self.slots)}
+        loose = itertools.count()
+        return [[next(loose) if s.is_loose else held[s.id] for s in part.slots] for part in parts]
+
+    def is_like(self, other: "Flat") -> bool:
+        """Whether the two differ at most in their arrays."""
+        return self.graph == other.graph and identical(self.kept, other.kept)
+
+    def with_arrays(self, arrays: Iterable[Any]) -> "Flat":
+        return Flat(self.graph, list(arrays), self.modules, self.kept)
+
+    def rebuild(self, arrays: Iterable[Any]) -> Any:
+        """A new root around `arrays`, with new modules for those that were entered."""
+        return unflatten(self.graph, arrays, self.kept)
+
+    def write(self, arrays: Mapping[int, Any]) -> None:
+        """Put `arrays`, by index, in the modules that were entered."""
+        write_slots((self.slots[index], array) for index, array in arrays.items())
 
     def refuse_hidden(self) -> None:
         for value in self.graph.statics:
             if type(value) is Hidden:
                 value.fail()
 
-
-def count_arrays(spec: Spec) -> int:
-    return 1 if spec is ARRAY else sum(leaf is ARRAY for _, leaf in spec_leaves(spec, ""))
-
-
-def key_function(fields: Fields) -> Callable[[Any], Hashable]:
-    # What `jax.tree.map` put in the place of an array can be anything.
-    return argument_key if MARKS in fields and fields[MARKS].places else stored_key
+    def refuse_escaped(self) -> None:
+        for index, slot in enumerate(self.slots if any_escaped(self.arrays) else ()):
+            if not slot.is_loose and any_escaped([self.arrays[index]]):
+                field = label(slot.module, slot.field)
+                raise escaped_error(f"{self.layout.paths[index]} ({field})")
 
 
-def refusal(path: str, reason: Exception) -> BadTypeError:
-    if isinstance(reason, RecursionError):
-        reason = Refused("a container that holds itself. Only modules can form cycles")
-    return BadTypeError(f"{path} cannot hold {reason}.")
+def flatten(root: Any, keep: Keep = None, *, allow_hidden: bool = False) -> Flat:
+    """Take `root` apart. Raises if a module holds an escaped tracer, or has hidden arrays."""
+    flat = flatten_unchecked(root, keep)
+    if not allow_hidden:
+        flat.refuse_hidden()
+    flat.refuse_escaped()
+    return flat
 
 
-def add_field(leaves: Leaves, module: Node, fields: Fields, name: str) -> Spec:
-    value = fields[name]
-    if name in module._objmod_opaque or type(value) is Hidden:
-        leaves.statics.append(value)
-        return None, Identity(value)
-    try:
-        return leaves.add(value, key_function(fields))
-    except (Refused, RecursionError) as reason:
-        raise refusal(label(module, name), reason) from None
+def survey(obj: Any) -> Flat:
+    """`flatten` for a caller that names arrays, and so needs one path and one kind for each."""
+    flat = flatten(obj)
+    flat.layout.check(flat.arrays)
+    return flat
 
 
-@functools.lru_cache(maxsize=256)
-def _node_of_arrays(cls: type[Node], *names: str) -> NodeDef:
-    """Most modules are like this, and sharing their nodes makes graphs quick to compare."""
-    return cls, names, (ARRAY,) * len(names)
+def flatten_loose(root: Any) -> Flat:
+    """Take out only the arrays that are outside modules, and keep every module."""
+    return flatten_unchecked(root, keep=lambda _: True)
 
 
-def flatten(root: Any, keep: Callable[[Node], bool] | None = None) -> Flat:
+def flatten_unchecked(root: Any, keep: Keep = None) -> Flat:
+    """`flatten` for a caller that needs only the modules or the structure."""
     leaves = Leaves()
-    root_spec = leaves.add(root, argument_key)
+    root_skeleton = leaves.add(root)
     modules: list[Node] = []
     kept: list[Node] = []
     nodes: list[NodeDef] = []
@@ -165,16 +198,38 @@ def flatten(root: Any, keep: Callable[[Node], bool] | None = None) -> Flat:
                 leaves.arrays += values
                 nodes.append(_node_of_arrays(type(module), *fields))
             else:
-                specs = tuple([add_field(leaves, module, fields, name) for name in fields])
-                nodes.append((type(module), tuple(fields), specs))
+                skeletons = tuple([add_field(leaves, module, fields, name) for name in fields])
+                nodes.append(NodeDef(type(module), tuple(fields), skeletons))
         links.append(link)
-    graph = GraphDef((root_spec, tuple(nodes), tuple(links)), tuple(leaves.statics))
-    return Flat(graph, leaves.arrays, modules, kept)
+    structure = Structure(root_skeleton, tuple(nodes), tuple(links))
+    return Flat(GraphDef(structure, tuple(leaves.statics)), leaves.arrays, modules, kept)
+
+
+@functools.lru_cache(maxsize=256)
+def _node_of_arrays(cls: type[Node], *names: str) -> NodeDef:
+    """Most modules hold only arrays. With one object for all alike, graphs compare quickly."""
+    return NodeDef(cls, names, (ARRAY,) * len(names))
+
+
+def policy_for(fields: Fields) -> Policy:
+    # What `jax.tree.map` put in the place of an array can be anything, so it is not refused.
+    return ARGUMENT if MARKS in fields and fields[MARKS].places else STORED
+
+
+def add_field(leaves: Leaves, module: Node, fields: Fields, name: str) -> Skeleton:
+    value = fields[name]
+    if name in module._objmod_opaque or type(value) is Hidden:
+        leaves.statics.append(value)
+        return Static(Identity(value))
+    try:
+        return leaves.add(value, policy_for(fields))
+    except (Refused, RecursionError) as reason:
+        raise cannot_hold(label(module, name), reason) from None
 
 
 def unflatten(graph: GraphDef, arrays: Iterable[Any], kept: Sequence[Node] = ()) -> Any:
     home = here()
-    modules = [blank(cls, home) for cls, _, _ in graph.key[1]]
+    modules = [blank(node.cls, home) for node in graph.structure.nodes]
     return fill(graph, arrays, kept, modules, map(values_of, modules))
 
 
@@ -186,55 +241,12 @@ def fill(
     targets: Iterable[Any],
 ) -> Any:
     """Rebuild the root, and each node's fields in its dict of `targets`, linking to `modules`."""
-    root_spec, nodes, links = graph.key
-    linked = [*modules, *reversed(kept)]
-    array_stream = iter(arrays)
-    streams = array_stream, map(linked.__getitem__, links), iter(graph.statics)
-    root = build(root_spec, *streams)
-    for fields, (_, names, specs) in zip(targets, nodes, strict=True):
-        for name, spec in zip(names, specs):  # noqa: B905 (the keyword is slow)
-            fields[name] = next(array_stream) if spec is ARRAY else build(spec, *streams)
+    structure = graph.structure
+    linked = [*modules, *reversed(kept)]  # so that the link `~index` finds `kept[index]`
+    remaining = iter(arrays)
+    sources = remaining, map(linked.__getitem__, structure.links), iter(graph.statics)
+    root = build(structure.root, *sources)
+    for fields, node in zip(targets, structure.nodes, strict=True):
+        for name, skeleton in zip(node.names, node.skeletons):  # noqa: B905 (the keyword is slow)
+            fields[name] = next(remaining) if skeleton is ARRAY else build(skeleton, *sources)
     return root
-
-
-def _graph_of(root: Any) -> GraphDef:
-    return flatten(root).graph
-
-
-def slot_writes(slots: Iterable[Slot], arrays: Iterable[Any]) -> list[tuple[Node, str, Any]]:
-    """The field writes that put `arrays` in `slots`. Containers are replaced, not edited."""
-    by_field: dict[tuple[int, str], tuple[Node, dict[int, Any]]] = {}
-    for (module, name, position), array in zip(slots, arrays, strict=True):
-        by_field.setdefault((id(module), name), (module, {}))[1][position] = array
-    writes = []
-    for (_, name), (module, new) in by_field.items():
-        value = fields_of(module)[name]
-        old = filter(is_array, leaves_of(value))
-        merged = (new.get(position, array) for position, array in enumerate(old))
-        writes.append((module, name, with_arrays(value, merged)))
-    return writes
-
-
-def write_slots(slots: Iterable[Slot], arrays: Iterable[Any]) -> None:
-    write_all(slot_writes(slots, arrays))
-
-
-def storable(array: Any) -> Any:
-    """`array` as a module holds it: a JAX array that is not weakly typed."""
-    if isinstance(array, np.ndarray | np.generic):
-        return jnp.array(array)
-    if getattr(array, "weak_type", False) and not isinstance(array, jax.ShapeDtypeStruct):
-        return jax.lax.convert_element_type(array, array.dtype)
-    return array
-
-
-def describe(value: Any) -> str:
-    """A few words on a leaf, for messages."""
-    if is_array(value) or isinstance(value, jax.core.ShapedArray | np.number | np.bool_):
-        return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
-    if isinstance(value, Node | type):
-        return getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, list | tuple | dict):
-        return f"a {type(value).__name__} of {len(value)}"
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

@@ -43,8 +43,8 @@ def note_handed_on(modules: Iterable[Node]) -> None:
                 finalizer.detach()
 
 
-def _warn(key: int, field: str, where: tuple[str, int], warned: list[bool]) -> None:
-    pending.pop(key, None)
+def _warn(module_id: int, field: str, where: tuple[str, int], warned: list[bool]) -> None:
+    pending.pop(module_id, None)
     if not warned:
         warned.append(True)
         message = (

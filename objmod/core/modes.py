@@ -4,15 +4,15 @@ from typing import Any
 
 import equinox as eqx
 
-from objmod.core.graph import flatten
+from objmod.core.graph import flatten_unchecked
 from objmod.core.node import Node
 from objmod.core.scope import fields_of, write_all
-from objmod.core.tree import array_types, close_container, open_container
+from objmod.core.tree import array_types, map_children
 
 
 def set_training(root: Node, training: bool) -> None:
     writes = []
-    for module in flatten(root).modules:
+    for module in flatten_unchecked(root).modules:
         for name, value in fields_of(module).items():
             if name == "training":
                 writes.append((module, name, training))
@@ -25,12 +25,9 @@ def set_training(root: Node, training: bool) -> None:
 
 def _with_inference(tree: Any, inference: bool) -> Any:
     """`tree` with its Equinox layers switched; the same object if none needs it."""
-    opened = open_container(tree)
-    if opened is None:
-        return tree
-    form, children = opened
-    new = [_with_inference(child, inference) for child in children]
-    if isinstance(tree, eqx.Module) and "inference" in form[2]:
-        new[form[2].index("inference")] = inference
-    unchanged = all(a is b for a, b in zip(new, children, strict=True))
-    return tree if unchanged else close_container(form, new)
+    is_layer = isinstance(tree, eqx.Module)
+
+    def switch(key: Any, child: Any) -> Any:
+        return inference if is_layer and key == "inference" else _with_inference(child, inference)
+
+    return map_children(switch, tree)

@@ -70,7 +70,9 @@ class Module(Node, metaclass=_ModuleMeta):
 
         @property
         def __dict__(self) -> dict[str, Any]:
-            return fields_of(self)  # or `vars(module)` would bake old weights into a trace
+            return fields_of(
+                self
+            )  # through the scope, or a trace of `vars(m)` would keep old weights
 
     def __hash__(self) -> NoReturn:
         raise TypeError(
@@ -126,14 +128,14 @@ def _make_dataclass(cls: type[Any], kw_only: bool) -> None:
     docstring = cls.__doc__
     dataclasses.dataclass(cls, init=generate_init, eq=False, repr=False, kw_only=kw_only)
     cls.__doc__ = docstring
-    declared = {entry.name: entry for entry in dataclasses.fields(cls)}
-    for name, entry in declared.items():
+    declared = {declaration.name: declaration for declaration in dataclasses.fields(cls)}
+    for name, declaration in declared.items():
         if name not in annotated and name in vars(cls):
             raise BadTypeError(
                 f"{cls.__name__}.{name} hides a field of a base class.\nTo change its default, "
                 f"annotate it (`{name}: ... = value`); otherwise give it another name."
             )
-        setattr(cls, name, FieldDescriptor(entry))
+        setattr(cls, name, FieldDescriptor(declaration))
     cls._objmod_generated_init = generate_init
     cls._objmod_kinds = {n: e.metadata[KIND] for n, e in declared.items() if e.metadata.get(KIND)}
     cls._objmod_kindless = frozenset(declared.keys() - cls._objmod_kinds.keys())

@@ -13,7 +13,7 @@ from objmod.core.kinds import Kind
 
 Fields: TypeAlias = dict[str, Any]
 
-# Marks live among the fields so that overlays, copies and guards need no second code path.
+# Marks are stored as one more field, so whatever copies or checks fields covers them too.
 MARKS = "__marks__"
 
 
@@ -31,7 +31,7 @@ NO_MARKS = Marks()
 
 class Home(NamedTuple):
     trace: Callable[[], Any]  # a weak reference, so that a module keeps no trace alive
-    scope: object | None
+    scope: object | None  # the `id_object` of the scope that was open
     is_copy: bool = False  # made by a plain JAX transform, which will not hand writes back
     original: Callable[[], Any] | None = None  # a weak reference to what it stands in for
 
@@ -43,7 +43,7 @@ class Node:
     _objmod_values: Fields  # the real `__dict__`, whatever scope is open
     _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
-    _objmod_kindless: ClassVar[frozenset[str]] = frozenset()  # the other fields
+    _objmod_kindless: ClassVar[frozenset[str]] = frozenset()  # the fields that declare no kind
     _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
 
 
@@ -57,6 +57,11 @@ def blank(cls: type[Any], home: Home) -> Any:
     node = object.__new__(cls)
     _set_home(node, home)
     return node
+
+
+def open_fields(node: Node, fields: Fields) -> Fields:
+    """The fields that objmod looks inside: all but the opaque ones."""
+    return {name: value for name, value in fields.items() if name not in node._objmod_opaque}
 
 
 def label(node: Node, name: str) -> str:

@@ -7,29 +7,41 @@ position afterwards.
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.tree_util as jtu
 
 from objmod.core import lost_updates
-from objmod.core.graph import key_function, refusal
+from objmod.core.graph import policy_for
+from objmod.core.messages import cannot_hold
 from objmod.core.node import MARKS, NO_MARKS, Node, blank, label
 from objmod.core.scope import Hidden, fields_of, here
-from objmod.core.static import Identity, Keyed, Refused
+from objmod.core.static import Identity, Keyed, Policy, Refused, fingerprint
 from objmod.core.ties import Tie, relink, untie
 from objmod.core.tree import (
     Form,
     array_types,
-    child_keys,
     close_container,
+    identical,
     is_array,
     join,
+    keyed_children,
     open_container,
 )
 
 # A field's *pattern* is one of these two, or a tuple of its children's patterns.
 PLACE, STATIC = "place", "static"
+
+
+class _Meta(NamedTuple):
+    """What JAX keeps of a module beside its children."""
+
+    names: tuple[str, ...]
+    patterns: tuple[Any, ...]
+    statics: tuple[Any, ...] = ()  # one for each `STATIC` pattern, then the marks if there are any
+    is_tied: bool = False
 
 
 @jtu.register_pytree_with_keys_class
@@ -43,16 +55,24 @@ class _Shown:
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         if isinstance(self.meta, Keyed):
             return [], self.meta
-        keys = child_keys(self.meta, len(self.children))
-        entry = jtu.DictKey if self.meta[0] is dict else _attribute_or_index
-        return list(zip(map(entry, keys), self.children, strict=True)), self.meta
+        step = jtu.DictKey if self.meta.is_dict else _attribute_or_index
+        return [(step(key), x) for key, x in keyed_children(self.meta, self.children)], self.meta
 
     def tree_flatten(self) -> tuple[Sequence[Any], Any]:
         return self.children, self.meta
 
     @classmethod
     def tree_unflatten(cls, meta: Form | Keyed, children: Sequence[Any]) -> Any:
-        return meta.value if isinstance(meta, Keyed) else close_container(meta, list(children))
+        if isinstance(meta, Keyed):
+            return meta.value
+        return close_container(meta if type(meta) is Form else _old_form(*meta), list(children))
+
+
+def _old_form(tag: Any, first: Any, second: Any = (), factory: Any = None) -> Form:
+    """The form for the plain tuple that a tree structure pickled by version 0.1 holds."""
+    if tag is dict:
+        return Form(defaultdict, first, factory) if factory else Form(dict, first)
+    return Form(tag, second, first)
 
 
 def _attribute_or_index(key: Any) -> Any:
@@ -63,7 +83,7 @@ def _is_child(value: Any) -> bool:
     return value is None or isinstance(value, Node | Tie) or is_array(value)
 
 
-def _show(value: Any, path: str, places: frozenset[str], key_of: Any) -> tuple[Any, Any]:
+def _show(value: Any, path: str, places: frozenset[str], policy: Policy) -> tuple[Any, Any]:
     """`value` as JAX should see it, and its pattern."""
     if _is_child(value) or path in places:
         return value, PLACE
@@ -71,25 +91,23 @@ def _show(value: Any, path: str, places: frozenset[str], key_of: Any) -> tuple[A
     if opened is None:
         if type(value) is Hidden:
             value.fail()
-        return _Shown(Keyed(key_of(value), value)), STATIC
+        return _Shown(Keyed(fingerprint(value, policy), value)), STATIC
     form, children = opened
     if all(map(_is_child, children)):
         shown, patterns = children, (PLACE,) * len(children)
     else:
-        pairs = zip(child_keys(form, len(children)), children, strict=True)
-        results = [_show(child, join(path, key), places, key_of) for key, child in pairs]
+        pairs = keyed_children(form, children)
+        results = [_show(child, join(path, key), places, policy) for key, child in pairs]
         shown, patterns = zip(*results, strict=True)
-    if form[0] in (list, tuple):
-        return (value if shown is children else form[0](shown)), patterns
-    as_it_is = form[0] is jtu.PyTreeDef and all(
-        a is b for a, b in zip(shown, children, strict=True)
-    )
+    if form.tag in (list, tuple):
+        return (value if shown is children else form.tag(shown)), patterns
+    as_it_is = form.tag is jtu.PyTreeDef and identical(shown, children)
     return (value if as_it_is else _Shown(form, shown)), patterns
 
 
 def _restore(value: Any, pattern: Any, path: str, places: set[str]) -> Any:
     """What JAX handed back as a field's value, noting each place that it filled."""
-    if type(value) is _Shown:  # left standing by an `is_leaf`
+    if type(value) is _Shown:  # an `is_leaf` kept JAX from rebuilding it
         value = _Shown.tree_unflatten(value.meta, value.children)
     if pattern is STATIC or _is_child(value):
         return value
@@ -99,17 +117,17 @@ def _restore(value: Any, pattern: Any, path: str, places: set[str]) -> Any:
         return value
     form, children = opened
     if len(children) != len(pattern) or all(map(_is_child, children)):
-        return close_container(form, list(children)) if form[0] in (list, dict) else value
-    triples = zip(children, pattern, child_keys(form, len(children)), strict=True)
-    return close_container(form, [_restore(c, p, join(path, k), places) for c, p, k in triples])
+        return close_container(form, list(children)) if form.tag is list or form.is_dict else value
+    pairs = zip(keyed_children(form, children), pattern, strict=True)
+    return close_container(form, [_restore(c, p, join(path, k), places) for (k, c), p in pairs])
 
 
 @functools.lru_cache(maxsize=256)
-def _meta_of_arrays(*names: str) -> Any:
-    return names, (PLACE,) * len(names), (), False
+def _meta_of_arrays(*names: str) -> _Meta:
+    return _Meta(names, (PLACE,) * len(names))
 
 
-def _flatten(module: Node) -> tuple[Iterable[Any], Any]:
+def _flatten(module: Node) -> tuple[Iterable[Any], _Meta]:
     fields = fields_of(module)
     if lost_updates.pending:
         lost_updates.note_handed_on([module])
@@ -117,7 +135,7 @@ def _flatten(module: Node) -> tuple[Iterable[Any], Any]:
     if array_types.issuperset(map(type, values)) and not module._objmod_opaque:
         return values, _meta_of_arrays(*fields)
     fields, tied = untie(module)
-    marks, key_of = fields.get(MARKS, NO_MARKS), key_function(fields)
+    marks, policy = fields.get(MARKS, NO_MARKS), policy_for(fields)
     children, patterns, statics = [], [], []
     for name, value in fields.items():
         if name == MARKS:
@@ -126,9 +144,9 @@ def _flatten(module: Node) -> tuple[Iterable[Any], Any]:
             shown, pattern = _Shown(Keyed(Identity(value), value)), STATIC
         else:
             try:
-                shown, pattern = _show(value, name, marks.places, key_of)
+                shown, pattern = _show(value, name, marks.places, policy)
             except Refused as reason:
-                raise refusal(label(module, name), reason) from None
+                raise cannot_hold(label(module, name), reason) from None
         patterns.append(pattern)
         if pattern is STATIC:
             statics.append(shown.meta)
@@ -137,12 +155,13 @@ def _flatten(module: Node) -> tuple[Iterable[Any], Any]:
     names = tuple(name for name in fields if name != MARKS)
     if marks.frozen or marks.kind:
         statics.append(dataclasses.replace(marks, places=frozenset()))
-    return children, (names, tuple(patterns), tuple(statics), tied)
+    return children, _Meta(names, tuple(patterns), tuple(statics), tied)
 
 
 def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Any]:
     children, meta = _flatten(module)
-    names = [name for name, pattern in zip(*meta[:2], strict=True) if pattern is not STATIC]
+    pairs = zip(meta.names, meta.patterns, strict=True)
+    names = [name for name, pattern in pairs if pattern is not STATIC]
     return list(zip(map(jtu.GetAttrKey, names), children, strict=True)), meta
 
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Key, PRNGKeyArray
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.fields import field
-from objmod.core.graph import describe
 from objmod.core.kinds import RngState
+from objmod.core.messages import describe
 from objmod.core.module import Module
 from objmod.core.tree import is_array
 

@@ -16,13 +16,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
-from jax.extend.core import set_current_trace
 
-from objmod.core import lost_updates, traces
+from objmod.core import lost_updates
 from objmod.core.errors import MutationError, StructureError
-from objmod.core.node import MARKS, NO_MARKS, Fields, Home, Node, label
-from objmod.core.traces import EAGER, current_trace
-from objmod.core.tree import copy_containers, is_array, leaves_of, leaves_with_paths, map_leaves
+from objmod.core.jax_internals import EAGER, any_escaped, current_trace, staging_trace, under_trace
+from objmod.core.node import MARKS, NO_MARKS, Fields, Home, Node, label, open_fields
+from objmod.core.tokens import enter_token, exit_token, note_read
+from objmod.core.tree import arrays_of, copy_containers, leaves_of, leaves_with_paths, map_leaves
 
 
 class _Local(threading.local):
@@ -30,7 +30,7 @@ class _Local(threading.local):
 
 
 local = _Local()
-marks_written = [0]  # a count, in a list so that it can be imported
+marks_written = [0]  # how often any module's marks were written; a list, so that importers see it
 _EAGER_HOME = Home(weakref.ref(EAGER), None)
 
 
@@ -70,11 +70,12 @@ class Scope:
         self.outer_trace = current_trace()
         self.trace: Any = None
         self.mesh: Any = None
-        self.mark = object()
+        self.id_object = object()  # for modules to hold; the scope itself keeps a trace alive
         self.overlays: dict[int, Overlay] = {}
         self.aliases: dict[int, Alias] = dict(self.parent.aliases) if self.parent else {}
         self.touched: dict[int, Node] = {}
-        # Containers shown by an alias are copies, so an edit to one has to be caught.
+        # An alias may show a copy of a container, and an edit to that would be lost. So each is
+        # noted here, with its field's name and how it began, and checked when the function ends.
         self.lent: list[tuple[str, Any, Any]] = []
         self.is_replaying = False
 
@@ -82,14 +83,14 @@ class Scope:
         self.trace = current_trace()
         self.mesh = jax.sharding.get_abstract_mesh()
         if self.parent is None:
-            traces.enter_token()
+            enter_token()
         local.scope = self
         return self
 
     def __exit__(self, *_: object) -> None:
         local.scope = self.parent
         if self.parent is None:
-            traces.exit_token()
+            exit_token()
         # Nothing that holds a tracer may outlive the trace.
         self.trace = None
         self.overlays, self.aliases, self.lent = {}, {}, []
@@ -99,17 +100,28 @@ class Scope:
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
-        """For `admit`: a first touch may come under a nested transform, which must own nothing."""
-        with set_current_trace(self.trace), contextlib.ExitStack() as stack:
+        """Go back to the scope's own trace and mesh.
+
+        `admit` may be called under a nested transform, whose tracers would not last long enough.
+        """
+        with under_trace(self.trace), contextlib.ExitStack() as stack:
             if jax.sharding.get_abstract_mesh() != self.mesh:
                 stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh))
             yield
 
     def made(self, module: Node) -> bool:
-        return module._objmod_home.scope is self.mark
+        return module._objmod_home.scope is self.id_object
 
-    def track(self, key: Node, module: Node, fields: Fields) -> None:
-        self.overlays[id(key)] = Overlay(module, fields, _copy_fields(module, fields))
+    def is_outside(self, module: Node) -> bool:
+        """Whether `module` existed before the scope, or stands in for one that did."""
+        return not self.made(module) or id(module) in self.overlays
+
+    def original(self, module: Node) -> Node:
+        return self.overlays[id(module)].module if id(module) in self.overlays else module
+
+    def track(self, inside: Node, module: Node, fields: Fields) -> None:
+        """Make `fields`, which the function reaches through `inside`, the overlay of `module`."""
+        self.overlays[id(inside)] = Overlay(module, fields, _copy_fields(module, fields))
 
     def read(self, module: Node) -> Fields:
         alias = self.aliases.get(id(module))
@@ -117,9 +129,7 @@ class Scope:
             return self._own_fields(module, current_trace())
         self.touched[id(module)] = module
         shown = dict(self.read(alias.stand_in)) | alias.hidden
-        for name, value in shown.items():
-            if name in module._objmod_opaque:
-                continue
+        for name, value in open_fields(module, shown).items():
             if any(id(leaf) in alias.originals for leaf in leaves_of(value)):
                 shown[name] = map_leaves(lambda leaf: alias.originals.get(id(leaf), leaf), value)
                 self.lent.append((label(module, name), shown[name], copy_containers(shown[name])))
@@ -132,13 +142,13 @@ class Scope:
     def _own_fields(self, module: Node, trace: Any) -> Fields:
         owner = self.owner(module)
         if trace is not owner:
-            if self.is_replaying and not self.made(module) and traces.staging_trace(trace, owner):
+            if self.is_replaying and not self.made(module) and staging_trace(trace, owner):
                 raise StructureError(
                     f"A plain JAX custom rule inside om.filter_jit read a {type(module).__name__} "
                     "by closure, and JAX would keep what it saw.\nUse om.filter_custom_vjp or "
                     "om.filter_custom_jvp, and pass the module as an argument."
                 )
-            traces.note_read(trace, owner)
+            note_read(trace, owner)
         if self.made(module):
             return module._objmod_values
         if id(module) not in self.overlays:
@@ -146,7 +156,7 @@ class Scope:
             outer = (
                 parent._own_fields(module, self.outer_trace) if parent else module._objmod_values
             )
-            with set_current_trace(self.outer_trace):
+            with under_trace(self.outer_trace):
                 refuse_escaped_fields(module, outer)
             fields = _copy_fields(module, outer)
             self.admit(module, fields)
@@ -169,9 +179,9 @@ def escaped_error(path: str) -> MutationError:
 
 
 def refuse_escaped_fields(module: Node, fields: Fields) -> None:
-    for name, value in fields.items():
-        if name not in module._objmod_opaque and traces.any_escaped(leaves_of(value)):
-            path = next(p for p, x in leaves_with_paths(value, name) if traces.any_escaped([x]))
+    for name, value in open_fields(module, fields).items():
+        if any_escaped(leaves_of(value)):
+            path = next(p for p, x in leaves_with_paths(value, name) if any_escaped([x]))
             raise escaped_error(label(module, path))
 
 
@@ -191,7 +201,7 @@ def here(is_copy: bool = False) -> Home:
     scope, trace = local.scope, current_trace()
     if scope is None:
         return _EAGER_HOME if trace is EAGER else Home(weakref.ref(trace), None, is_copy)
-    return Home(weakref.ref(trace), scope.mark, is_copy and trace is not scope.trace)
+    return Home(weakref.ref(trace), scope.id_object, is_copy and trace is not scope.trace)
 
 
 def fields_of(module: Node) -> Fields:
@@ -226,7 +236,7 @@ def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
 
 
 def write(fields: Fields, module: Node, name: str, value: Any) -> None:
-    if module._objmod_home.is_copy and any(map(is_array, leaves_of(value))):
+    if module._objmod_home.is_copy and arrays_of(value):
         lost_updates.note_write(module, name)
     if name == MARKS:
         marks_written[0] += 1

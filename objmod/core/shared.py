@@ -5,8 +5,8 @@ from jaxtyping import Array, ArrayLike, Shaped
 
 from objmod.core.errors import BadTypeError
 from objmod.core.fields import check_kind
-from objmod.core.graph import describe
 from objmod.core.kinds import Kind
+from objmod.core.messages import describe
 from objmod.core.module import Module
 from objmod.core.node import MARKS, Marks
 from objmod.core.scope import write_all

@@ -10,23 +10,21 @@ from jaxtyping import Array, Shaped
 from objmod.core import lost_updates
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.fields import number_as_array
-from objmod.core.filters import Filter, abridge, first_matches, select
-from objmod.core.graph import Flat, GraphDef, describe, storable, unflatten, write_slots
-from objmod.core.paths import Layout, layout_of, survey
+from objmod.core.filters import Filter, first_matches, select
+from objmod.core.graph import Flat, GraphDef, survey, unflatten
+from objmod.core.layout import Layout
+from objmod.core.messages import abridge, describe, listing
+from objmod.core.slots import storable
 from objmod.core.tree import array_types, is_array
 
 T = TypeVar("T")
 State: TypeAlias = dict[str, Shaped[Array, "..."]]
 
 
-def _take(obj: Any) -> tuple[Flat, Layout]:
-    flat, layout = survey(obj)
+def _take(obj: Any) -> Flat:
+    flat = survey(obj)
     lost_updates.note_handed_on(flat.modules)
-    return flat, layout
-
-
-def _state_of(indices: Sequence[int], flat: Flat, layout: Layout) -> State:
-    return {layout.paths[index]: flat.arrays[index] for index in indices}
+    return flat
 
 
 def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
@@ -35,20 +33,19 @@ def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
     Each array goes to the first filter that matches it; one that none matches raises. With no
     filter there is one state, which holds everything.
     """
-    flat, layout = _take(obj)
+    flat = _take(obj)
+    order = flat.layout.order
     if not filters:
-        return flat.graph, _state_of(layout.order, flat, layout)
-    chosen = first_matches(filters, layout, flat.arrays)
-    states: list[State] = [{} for _ in filters]
-    for index in layout.order:
-        states[chosen[index]][layout.paths[index]] = flat.arrays[index]
-    return flat.graph, *states
+        return flat.graph, flat.by_path(order)
+    chosen = first_matches(filters, flat)
+    groups = [[index for index in order if chosen[index] == n] for n in range(len(filters))]
+    return flat.graph, *map(flat.by_path, groups)
 
 
 def state(obj: Any, filter: Filter = ...) -> State:
     """The arrays of `obj` that match `filter`, by dotted path."""
-    flat, layout = _take(obj)
-    return _state_of(select(filter, layout, flat.arrays), flat, layout)
+    flat = _take(obj)
+    return flat.by_path(select(filter, flat))
 
 
 def _match(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[str]]:
@@ -83,7 +80,7 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
             f"om.merge takes a GraphDef first, not a {type(graph).__name__}.\n"
             "Write `graph, state = om.split(obj)`, then `om.merge(graph, state)`."
         )
-    layout = layout_of(graph)
+    layout = graph.layout
     found, problems = _match(layout, states)
     if len(found) < len(layout.paths):
         missing = [layout.paths[index] for index in layout.order if index not in found]
@@ -95,7 +92,7 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
         wrong = [index for index in found if not is_array(arrays[index])]
         problems += [f"{layout.paths[i]}: {describe(arrays[i])} is not an array" for i in wrong]
     if problems:
-        raise BadValueError("\n  ".join(["The states do not fit the graph:", *problems]))
+        raise BadValueError(listing("The states do not fit the graph:", problems))
     return unflatten(graph, arrays)
 
 
@@ -104,20 +101,19 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
 
     An unknown path or a wrong shape raises, listing all of them, and nothing is changed.
     """
-    flat, layout = survey(obj)
-    found, problems = _match(layout, states)
-    slots = flat.slots()
+    flat = survey(obj)
+    found, problems = _match(flat.layout, states)
     for index, value in found.items():
-        old, path = flat.arrays[index], layout.paths[index]
+        old, path = flat.arrays[index], flat.layout.paths[index]
         new = found[index] = _as_array(value, old, path)
-        if slots[index] is None:
+        if flat.slots[index].is_loose:
             problems.append(f"{path}: not inside a module, so it cannot be written in place")
         elif not is_array(new) or new.shape != old.shape:
             problems.append(f"{path}: has shape {old.shape}, but was given {describe(new)}")
     if problems:
         advice = "Use the paths and shapes of om.state(obj). Nothing was changed."
-        raise BadValueError("\n  ".join(["om.update cannot write:", *problems]) + f"\n{advice}")
-    write_slots([slot for index in found if (slot := slots[index])], found.values())
+        raise BadValueError(listing("om.update cannot write:", problems, advice))
+    flat.write(found)
 
 
 def copy_array(array: Any) -> Any:
@@ -127,5 +123,5 @@ def copy_array(array: Any) -> Any:
 
 def clone(obj: T) -> T:
     """An independent copy of `obj`, with the same sharing inside it."""
-    flat, _ = _take(obj)
-    return unflatten(flat.graph, map(copy_array, flat.arrays))
+    flat = _take(obj)
+    return flat.rebuild(map(copy_array, flat.arrays))

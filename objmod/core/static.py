@@ -1,7 +1,7 @@
 """Static values: which ones a module may hold, and when two are the same.
 
-A value's *key* is a hashable stand-in that is equal for values which trace alike. Keys refer
-weakly to whatever they compare by identity, so a cache of keys keeps no module alive.
+A value's *fingerprint* is hashable, and equal for values that trace alike. It refers weakly to
+whatever it compares by identity, so a cache of fingerprints keeps no module alive.
 """
 
 import dataclasses
@@ -29,10 +29,22 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {
 }
 # A longer container in a closure is data, not a setting, and too slow to compare on each call.
 _LONGEST_COMPARED = 1000
-_BAG_FIX = (
+_CHANGEABLE = (
     "which could change without objmod seeing it. Use a frozen dataclass, a tuple or an "
     "om.Module, or declare the field with om.field(opaque=True)"
 )
+
+
+class Policy(enum.Enum):
+    """How `fingerprint` treats a value."""
+
+    ARGUMENT = "Accept anything. Compare by content where that is known, or else by identity."
+    STORED = "Likewise, but raise `Refused` for what a module may not hold."
+    SHALLOW = "As for an argument, but do not look inside callables."
+    IDENTITY = "Compare everything by identity."
+
+
+ARGUMENT, STORED, SHALLOW, IDENTITY = Policy
 
 
 class Refused(Exception):
@@ -40,7 +52,7 @@ class Refused(Exception):
 
 
 class Identity:
-    """A key that is equal only for one and the same object."""
+    """A fingerprint that is equal only for one and the same object."""
 
     __slots__ = ("_hash", "get")
 
@@ -63,7 +75,7 @@ class Identity:
 
 @dataclasses.dataclass(frozen=True)
 class Keyed:
-    """Pytree metadata that carries a value, and is compared by the value's key."""
+    """Pytree metadata that carries a value, and is compared by its fingerprint, `key`."""
 
     key: Hashable
     value: Any = dataclasses.field(compare=False)
@@ -94,20 +106,17 @@ def global_names(code: CodeType) -> tuple[str, ...]:
     return tuple({step.argval: None for step in steps if step.opname == "LOAD_GLOBAL"})
 
 
-def stored_key(value: Any) -> Hashable:
-    """The key of a value that a module holds. Raises `Refused` if it may not hold it."""
+def fingerprint(value: Any, policy: Policy = ARGUMENT) -> Hashable:
+    if policy is IDENTITY or (policy is SHALLOW and callable(value)):
+        return Identity(value)
     if type(value) in ATOMS:
         return type(value), value
-    _refuse_bags(value)
-    return _key(value, True, ())
+    if policy is STORED:
+        _refuse_changeable(value)
+    return _by_content(value, policy is STORED, ())
 
 
-def argument_key(value: Any) -> Hashable:
-    """The key of a value outside any module, where everything is accepted."""
-    return _key(value, False, ())
-
-
-def _key(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
+def _by_content(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
     cls = type(value)
     if cls in ATOMS:
         return cls, value
@@ -124,12 +133,12 @@ def _key(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
     tag, parts = _parts(value, stored)
     parents += (id(value),)
     if stored and callable(value):  # `jax.jit(layer)` and its like may hide a module
-        _key(getattr(value, "__wrapped__", None), stored, parents)
-    return tag, *[_key(part, stored, parents) for part in parts]
+        _by_content(getattr(value, "__wrapped__", None), stored, parents)
+    return tag, *[_by_content(part, stored, parents) for part in parts]
 
 
 def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
-    """A key for the value itself, and the values inside it whose keys complete it."""
+    """A fingerprint of the value itself, and the values inside it that also count."""
     cls = type(value)
     if cls is FunctionType:
         parts = [value.__defaults__, value.__kwdefaults__]
@@ -147,7 +156,7 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
     if isinstance(value, slice):  # not hashable before Python 3.12
         return cls, [value.start, value.stop, value.step]
     if isinstance(value, frozenset):
-        return (cls, frozenset(map(argument_key, value))), []
+        return (cls, frozenset(map(fingerprint, value))), []
     if _is_frozen_dataclass(value):
         return cls, _field_values(value)
     if _is_hashed_by_value(value):
@@ -156,7 +165,7 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
 
 
 def parts_within(value: Any) -> list[Any]:
-    """`value` and all that its key covers, such as the contents of a function's closure."""
+    """`value` and all that its fingerprint covers, such as the contents of a function's closure."""
     found = {id(value): value}
     pending = [value]
     for item in pending:
@@ -167,7 +176,7 @@ def parts_within(value: Any) -> list[Any]:
 
 
 def changeable_within(value: Any) -> list[Any]:
-    """The closure cells, lists and dicts through which the key of `value` could change."""
+    """The closure cells, lists and dicts that could change the fingerprint of `value`."""
     found: list[Any] = []
     for part in () if type(value) in ATOMS else parts_within(value):
         if isinstance(part, list | dict) and len(part) <= _LONGEST_COMPARED:
@@ -187,7 +196,7 @@ def _field_values(value: Any) -> list[Any]:
 
 
 def _is_hashed_by_value(value: Any) -> bool:
-    if isinstance(value, jax.P):  # equal ones may be one object, hashed by identity
+    if isinstance(value, jax.P):  # JAX may intern specs, and then hashes them by identity
         return True
     if isinstance(value, type | Node | tuple) or type(value).__hash__ is object.__hash__:
         return False
@@ -198,7 +207,7 @@ def _is_hashed_by_value(value: Any) -> bool:
     return True
 
 
-def _refuse_bags(value: Any) -> None:
+def _refuse_changeable(value: Any) -> None:
     if isinstance(value, Node | jax.Array | np.ndarray):
         raise Refused(
             f"a static value with a {type(value).__name__} inside, where objmod cannot reach "
@@ -213,9 +222,9 @@ def _refuse_bags(value: Any) -> None:
     elif _cannot_change(value):
         parts = []
     else:
-        raise Refused(f"a {type(value).__name__}, {_BAG_FIX}")
+        raise Refused(f"a {type(value).__name__}, {_CHANGEABLE}")
     for part in parts:
-        _refuse_bags(part)
+        _refuse_changeable(part)
 
 
 def _cannot_change(value: Any) -> bool:
@@ -231,7 +240,7 @@ def _cannot_change(value: Any) -> bool:
     if _is_hashed_by_value(value):
         guards_itself = cls.__setattr__ is not object.__setattr__
         return from_library or guards_itself or not getattr(value, "__dict__", None)
-    # What is left passes only as a sentinel or a stateless callable.
+    # Any other object is safe only if it has no attribute to change, like a sentinel.
     settings = [
         name
         for name in dir(cls)

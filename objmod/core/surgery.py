@@ -1,29 +1,26 @@
 """Finding, swapping, freezing and switching the modules below an object, in place."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.filters import Filter, nothing_matched, predicate
-from objmod.core.graph import Flat, flatten, refusal
+from objmod.core.filters import Filter, matcher
+from objmod.core.graph import Flat, flatten, flatten_unchecked, survey
 from objmod.core.kinds import Param
-from objmod.core.node import MARKS, NO_MARKS, Node
-from objmod.core.paths import ROOT, Layout, layout_of, refuse_escaped, survey
+from objmod.core.layout import ROOT
+from objmod.core.messages import nothing_matched, refuse_unstorable
+from objmod.core.node import MARKS, NO_MARKS, Node, open_fields
 from objmod.core.scope import fields_of, write_all
-from objmod.core.static import Refused, stored_key
-from objmod.core.tree import Leaves, leaves_of, map_leaves
+from objmod.core.tree import leaves_of, map_leaves
 
 T = TypeVar("T")
 
 
 def modules(obj: Any, cls: type[T] = Node) -> list[tuple[str, T]]:
     """Each module of class `cls` in `obj`, once, with its first path. The root's path is ""."""
-    flat = flatten(obj)
-    refuse_escaped(flat)
-    paths = layout_of(flat.graph).module_paths
-    pairs = [(path, flat.modules[node]) for node, path in paths.items()]
+    flat = flatten(obj, allow_hidden=True)
+    pairs = [(path, flat.modules[node]) for node, path in flat.layout.module_paths.items()]
     return [(path, module) for path, module in pairs if isinstance(module, cls)]
 
 
@@ -33,23 +30,19 @@ def replace(obj: Any, cls: type[T], fn: Callable[[T], Any]) -> None:
     A shared module is swapped once and stays shared. Replacements are not entered, so `fn` may
     wrap the module that it is given.
     """
-    flat = flatten(obj, keep=lambda module: module is not obj and isinstance(module, cls))
+    flat = flatten_unchecked(obj, keep=lambda found: found is not obj and isinstance(found, cls))
     targets = {id(module) for module in flat.kept}
     if not targets:
         classes = sorted({type(module).__name__ for module in flat.modules if module is not obj})
         raise nothing_matched("om.replace", cls, classes)
-    outside = [] if isinstance(obj, Node) else [obj]
-    if not all(_editable(tree, targets) for tree in outside):
+    if not isinstance(obj, Node | list | dict) and _holds(obj, targets):
         raise BadValueError(
             "om.replace works in place, and cannot swap a module that a tuple or another "
             "immutable container holds outside any module.\nPass a module, a list or a dict."
         )
     # Depth first, so that an `fn` which draws keys meets the modules in the order of `modules`.
     new = {id(m): fn(m) for _, m in modules(obj, cls) if id(m) in targets}
-    try:
-        Leaves().add(list(new.values()), stored_key)
-    except Refused as reason:
-        raise refusal(f"A field that om.replace fills for {cls.__name__}", reason) from None
+    refuse_unstorable([*new.values()], f"A field that om.replace fills for {cls.__name__}")
 
     def swap(tree: Any) -> Any:
         return map_leaves(lambda leaf: new.get(id(leaf), leaf), tree)
@@ -57,8 +50,8 @@ def replace(obj: Any, cls: type[T], fn: Callable[[T], Any]) -> None:
     write_all(
         (module, name, swap(value))
         for module in flat.modules
-        for name, value in fields_of(module).items()
-        if name not in module._objmod_opaque and _holds(value, targets)
+        for name, value in open_fields(module, fields_of(module)).items()
+        if _holds(value, targets)
     )
     if not isinstance(obj, Node) and _holds(obj, targets):
         for key, value in list(obj.items() if isinstance(obj, dict) else enumerate(obj)):
@@ -70,22 +63,21 @@ def _holds(tree: Any, targets: set[int]) -> bool:
     return any(id(leaf) in targets for leaf in leaves_of(tree))
 
 
-def _editable(tree: Any, targets: set[int]) -> bool:
-    return isinstance(tree, list | dict) or not _holds(tree, targets)
+class _Thawed(Flat):
+    kind = Flat.unfrozen_kind
 
 
-def _matching(filter: Filter, among: Iterable[int], flat: Flat, layout: Layout) -> list[int]:
-    """Match by the present kind or the one before freezing, so that repeats are harmless."""
-    thawed = copy.copy(layout)
-    thawed.frozen = set()
-    tests = [predicate(filter, view, flat.arrays) for view in (layout, thawed)]
-    return [index for index in among if any(test(index) for test in tests)]
+def _matching(filter: Filter, among: Iterable[int], flat: Flat) -> list[int]:
+    """Match by the present kind or the one before freezing, so that freezing twice is harmless."""
+    thawed = _Thawed(flat.graph, flat.arrays, flat.modules, flat.kept)
+    matches_now, matched_before = matcher(filter, flat), matcher(filter, thawed)
+    return [index for index in among if matches_now(index) or matched_before(index)]
 
 
-def _set_frozen(indices: list[int], frozen: bool, flat: Flat, layout: Layout) -> None:
+def _set_frozen(indices: list[int], frozen: bool, flat: Flat) -> None:
     changed: dict[int, set[str]] = {}
     for index in indices:
-        node, path = layout.homes[index]
+        node, path = flat.layout.owners[index]
         if node == ROOT:
             raise BadTypeError(
                 f"The array at {path!r} is not inside a module, so it cannot be frozen.\n"
@@ -105,17 +97,17 @@ def freeze(obj: T, filter: Filter = ...) -> T:
 
     They get no gradient, optimizer state or weight decay, and stay frozen when assigned to.
     """
-    flat, layout = survey(obj)
-    params = [i for i in layout.order if issubclass(layout.unfrozen_kind(i, flat.arrays[i]), Param)]
-    matched = _matching(filter, params, flat, layout)
+    flat = survey(obj)
+    params = [i for i in flat.layout.order if issubclass(flat.unfrozen_kind(i), Param)]
+    matched = _matching(filter, params, flat)
     if not matched:
-        raise nothing_matched("om.freeze", filter, [layout.paths[index] for index in params])
-    _set_frozen(matched, True, flat, layout)
+        raise nothing_matched("om.freeze", filter, [*flat.by_path(params)])
+    _set_frozen(matched, True, flat)
     return obj
 
 
 def unfreeze(obj: T, filter: Filter = ...) -> T:
     """Give the matching frozen arrays their former kind, in place, and return `obj`."""
-    flat, layout = survey(obj)
-    _set_frozen(_matching(filter, layout.frozen, flat, layout), False, flat, layout)
+    flat = survey(obj)
+    _set_frozen(_matching(filter, flat.layout.frozen, flat), False, flat)
     return obj

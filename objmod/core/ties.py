@@ -11,16 +11,9 @@ import jax.tree_util as jtu
 
 from objmod.core import lost_updates
 from objmod.core.errors import FieldError
-from objmod.core.node import MARKS, NO_MARKS, Fields, Node, blank
+from objmod.core.node import MARKS, NO_MARKS, Fields, Node, blank, open_fields
 from objmod.core.scope import fields_of, here
-from objmod.core.tree import (
-    array_types,
-    child_keys,
-    close_container,
-    join,
-    leaves_of,
-    open_container,
-)
+from objmod.core.tree import array_types, join, leaves_of, map_children
 
 
 @jtu.register_static
@@ -34,7 +27,8 @@ class Tie:
             "has the root taken apart.\nUse om.modules or om.replace to work on whole modules."
         )
 
-    def __call__(self, *_: Any, **__: Any) -> NoReturn:  # so that a partial can hold one
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        # A tie may stand for a partial's function, which must be callable.
         self.__getattr__("__call__")
 
 
@@ -64,14 +58,10 @@ def _swap_links(module: Node, path: str, swap: Callable[[Any, str], Any]) -> Fie
     def visit(value: Any, path: str) -> Any:
         if isinstance(value, Node | Tie):
             return swap(value, path)
-        form, children = open_container(value) or ((list,), ())
-        pairs = zip(child_keys(form, len(children)), children, strict=True)
-        new = [visit(child, join(path, key)) for key, child in pairs]
-        unchanged = all(a is b for a, b in zip(new, children, strict=True))
-        return value if unchanged else close_container(form, new)
+        return map_children(lambda key, child: visit(child, join(path, key)), value)
 
-    fields = fields_of(module)
-    new = {n: visit(v, join(path, n)) for n, v in fields.items() if n not in module._objmod_opaque}
+    fields = open_fields(module, fields_of(module))
+    new = {name: visit(value, join(path, name)) for name, value in fields.items()}
     return {name: value for name, value in new.items() if value is not fields[name]}
 
 
@@ -102,8 +92,8 @@ def untie(root: Node) -> tuple[Fields, bool]:
         return fields_of(root), False
     _, every_tie = _cut(root, lambda _: False)
 
-    # A child that shares nothing with the outside keeps its own ties, so it flattens as it does
-    # alone. Solvers rely on that when they put a whole module in the place of each array.
+    # A child that shares nothing with the rest is left to cut its own ties, so that it has the same
+    # tree structure here as alone. Solvers compare the two when they nest a module in a module.
     def is_closed(path: str) -> bool:
         inside = f"{path}."
         return all(

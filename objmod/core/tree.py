@@ -3,17 +3,18 @@
 This differs from `jax.tree` in that dicts keep their order, modules are leaves, and partials
 and the bound methods of modules are containers.
 
-A container's *form* is all that is needed to rebuild it from its children. A tree's *spec* is
-hashable: `ARRAY`, `MODULE`, `(None, key)` for a static value, or `(form, child specs)`.
+A container's *form* is all that is needed to rebuild it from its children. A tree's *skeleton* is
+the tree without its leaves, and is hashable: `ARRAY`, `MODULE`, a `Static` or a `Branch`.
 """
 
 import dataclasses
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 from types import MethodType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.core
@@ -21,11 +22,32 @@ import jax.tree_util as jtu
 import numpy as np
 
 from objmod.core.node import Node
-from objmod.core.static import ATOMS, Keyed, argument_key, stored_key
+from objmod.core.static import ARGUMENT, ATOMS, STORED, Keyed, Policy, fingerprint
 
-Form: TypeAlias = tuple[Any, ...]
-Spec: TypeAlias = Any
 
+class Form(NamedTuple):
+    tag: Any  # list, tuple, dict, defaultdict, MethodType, functools.partial or PyTreeDef
+    keys: tuple[Any, ...] = ()  # the names of the children, or of a partial's keywords
+    detail: Any = None  # what else tells it from others of its tag; see `open_container`
+
+    @property
+    def is_dict(self) -> bool:
+        return self.tag is dict or self.tag is defaultdict
+
+
+class Static(NamedTuple):
+    fingerprint: Hashable
+
+
+class Branch(NamedTuple):
+    form: Form
+    children: tuple["Skeleton", ...]
+    settings: tuple[Hashable, ...] = ()  # fingerprints of a registered dataclass's static fields
+
+
+Skeleton: TypeAlias = Any
+
+_LIST, _TUPLE = Form(list), Form(tuple)
 ARRAY = "array"
 MODULE = "module"
 
@@ -48,54 +70,67 @@ def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
     """The form and children of a container, or `None` for a leaf."""
     cls = type(value)
     if cls is list or cls is tuple:
-        return (cls,), value
-    if cls is dict:
-        return (dict, tuple(value), tuple(map(type, value))), list(value.values())
+        return _LIST if cls is list else _TUPLE, value
+    if cls is dict:  # the keys' classes count, since 1 equals True
+        return Form(dict, tuple(value), tuple(map(type, value))), list(value.values())
     if cls in ATOMS or cls in array_types or isinstance(value, Node):
         return None
     if cls is defaultdict:  # JAX would sort its keys
-        factory = Keyed(argument_key(value.default_factory), value.default_factory)
-        return (dict, tuple(value), tuple(map(type, value)), factory), list(value.values())
+        factory = value.default_factory
+        detail = Keyed((fingerprint(factory), *map(type, value)), factory)
+        return Form(cls, tuple(value), detail), list(value.values())
     if cls is MethodType and isinstance(value.__self__, Node):
-        return (MethodType, value.__func__), [value.__self__]
+        return Form(cls, ("",), value.__func__), [value.__self__]  # "" adds nothing to a path
     if isinstance(value, functools.partial):
-        form = (functools.partial, cls, tuple(value.keywords))
+        form = Form(functools.partial, tuple(value.keywords), cls)
         return form, [value.func, *value.args, *value.keywords.values()]
     if jtu.is_tree_node(cls):
         pairs, treedef = jtu.tree_flatten_with_path(value, is_leaf=lambda x: x is not value)
         keys = tuple(jtu.keystr(path, simple=True) for path, _ in pairs)
-        return (jtu.PyTreeDef, treedef, keys), [child for _, child in pairs]
+        return Form(jtu.PyTreeDef, keys, treedef), [child for _, child in pairs]
     return None
 
 
 def close_container(form: Form, children: list[Any]) -> Any:
-    tag = form[0]
+    tag, keys, detail = form
     if tag is list:
         return children
     if tag is tuple:
         return tuple(children)
-    if tag is dict:
-        items = zip(form[1], children, strict=True)
-        return dict(items) if len(form) == 3 else defaultdict(form[3].value, items)
+    if tag is dict or tag is defaultdict:
+        items = zip(keys, children, strict=True)
+        return dict(items) if tag is dict else defaultdict(detail.value, items)
     if tag is MethodType:
-        return MethodType(form[1], children[0])
+        return MethodType(detail, *children)
     if tag is functools.partial:
-        _, cls, names = form
-        split = len(children) - len(names)
-        return cls(*children[:split], **dict(zip(names, children[split:], strict=True)))
-    return form[1].unflatten(children)
+        split = len(children) - len(keys)
+        return detail(*children[:split], **dict(zip(keys, children[split:], strict=True)))
+    return detail.unflatten(children)
 
 
-def child_keys(form: Form, count: int) -> Sequence[Any]:
-    """What each child adds to a path. A wrapper around one child adds nothing."""
-    tag = form[0]
-    if tag is dict:
-        return form[1]
-    if tag is MethodType:
-        return ("",)
-    if tag is functools.partial:
-        return ("func", *range(count - 1 - len(form[2])), *form[2])
-    return form[2] if tag is jtu.PyTreeDef else range(count)
+def keyed_children(form: Form, children: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each child, after what it adds to a path."""
+    keys = form.keys or range(len(children))
+    if form.tag is functools.partial:
+        keys = "func", *range(len(children) - 1 - len(form.keys)), *form.keys
+    return zip(keys, children, strict=True)
+
+
+def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def map_children(fn: Callable[[Any, Any], Any], tree: Any, *, copy: bool = False) -> Any:
+    """A container with `fn(key, child)` for each child.
+
+    If no child changes, it is `tree` itself, unless `copy` asks for a mutable one to be copied.
+    """
+    if (opened := open_container(tree)) is None:
+        return tree
+    form, children = opened
+    new = [fn(key, child) for key, child in keyed_children(form, children)]
+    is_kept = identical(new, children) and (not copy or is_immutable(tree))
+    return tree if is_kept else close_container(form, new)
 
 
 def join(path: str, key: Any) -> str:
@@ -124,7 +159,7 @@ class Leaves:
         self.modules: list[Any] = []
         self.statics: list[Any] = []
 
-    def add(self, tree: Any, key_of: Callable[[Any], Hashable]) -> Spec:
+    def add(self, tree: Any, policy: Policy = ARGUMENT) -> Skeleton:
         if type(tree) in array_types:
             self.arrays.append(tree)
             return ARRAY
@@ -133,70 +168,73 @@ class Leaves:
             return MODULE
         if opened := open_container(tree):
             form, children = opened
-            if form[0] is jtu.PyTreeDef:
-                form += tuple(map(key_of, _static_fields(tree, form[2])))
+            settings = ()
+            if form.tag is jtu.PyTreeDef:
+                settings = tuple(fingerprint(x, policy) for x in _static_fields(tree, form.keys))
             if array_types.issuperset(map(type, children)):
                 self.arrays += children
-                return form, (ARRAY,) * len(children)
-            return form, tuple([self.add(child, key_of) for child in children])
+                return Branch(form, (ARRAY,) * len(children), settings)
+            return Branch(form, tuple([self.add(child, policy) for child in children]), settings)
         # A NumPy scalar is data in an argument, but a setting such as `np.sqrt(d)` in a field.
-        if is_array(tree) or (key_of is not stored_key and isinstance(tree, np.number | np.bool_)):
+        if is_array(tree) or (policy is not STORED and isinstance(tree, np.number | np.bool_)):
             self.arrays.append(tree)
             return ARRAY
         self.statics.append(tree)
-        return None, key_of(tree)
+        return Static(fingerprint(tree, policy))
+
+    def rebuild(self, skeleton: Skeleton) -> Any:
+        return build(skeleton, iter(self.arrays), iter(self.modules), iter(self.statics))
 
 
-def build(spec: Spec, arrays: Iterator[Any], modules: Iterator[Any], statics: Iterator[Any]) -> Any:
+def build(skeleton: Skeleton, arrays: Iterator, modules: Iterator, statics: Iterator) -> Any:
     """The inverse of `Leaves.add`."""
-    if spec is ARRAY:
-        return next(arrays)
-    if spec is MODULE:
-        return next(modules)
-    form, children = spec
-    if form is None:
-        return next(statics)
+    if type(skeleton) is not Branch:
+        return next(arrays if skeleton is ARRAY else modules if skeleton is MODULE else statics)
+    form, children, _ = skeleton
     if children.count(ARRAY) == len(children):
         return close_container(form, list(islice(arrays, len(children))))
     return close_container(form, [build(child, arrays, modules, statics) for child in children])
 
 
-def spec_leaves(spec: Spec, path: str) -> Iterator[tuple[str, Spec]]:
-    if spec is ARRAY or spec is MODULE or spec[0] is None:
-        yield path, spec
-        return
-    form, children = spec
-    for key, child in zip(child_keys(form, len(children)), children, strict=True):
-        yield from spec_leaves(child, join(path, key))
+def skeleton_leaves(skeleton: Skeleton, path: str) -> Iterator[tuple[str, Skeleton]]:
+    if type(skeleton) is Branch:
+        for key, child in keyed_children(skeleton.form, skeleton.children):
+            yield from skeleton_leaves(child, join(path, key))
+    else:
+        yield path, skeleton
+
+
+def count_arrays(skeleton: Skeleton) -> int:
+    is_branch = type(skeleton) is Branch
+    return sum(map(count_arrays, skeleton.children)) if is_branch else int(skeleton is ARRAY)
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, stop: Any = ()) -> Any:
     """Map `fn` over the leaves, and over instances of `stop`. Mutable containers are copied."""
-    opened = None if isinstance(tree, stop) else open_container(tree)
-    if opened is None:
+    if isinstance(tree, stop) or open_container(tree) is None:
         return fn(tree)
-    form, children = opened
-    mapped = [map_leaves(fn, child, stop) for child in children]
-    unchanged = all(new is old for new, old in zip(mapped, children, strict=True))
-    return tree if unchanged and is_immutable(tree) else close_container(form, mapped)
+    return map_children(lambda _, child: map_leaves(fn, child, stop), tree, copy=True)
 
 
 def leaves_with_paths(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if opened := open_container(tree):
-        form, children = opened
-        for key, child in zip(child_keys(form, len(children)), children, strict=True):
+        for key, child in keyed_children(*opened):
             yield from leaves_with_paths(child, join(path, key))
     else:
         yield path, tree
 
 
 def leaves_of(tree: Any) -> list[Any]:
-    opened = open_container(tree)
-    if opened is None:
+    if (opened := open_container(tree)) is None:
         return [tree]
-    if all(cls in array_types or issubclass(cls, Node) for cls in set(map(type, opened[1]))):
-        return list(opened[1])
-    return [leaf for child in opened[1] for leaf in leaves_of(child)]
+    _, children = opened
+    if all(cls in array_types or issubclass(cls, Node) for cls in set(map(type, children))):
+        return list(children)
+    return [leaf for child in children for leaf in leaves_of(child)]
+
+
+def arrays_of(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves_of(tree) if is_array(leaf)]
 
 
 def copy_containers(tree: Any) -> Any:

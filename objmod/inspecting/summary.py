@@ -12,10 +12,11 @@ from typing import Any
 import jax
 
 from objmod.core.errors import BadTypeError
-from objmod.core.graph import describe
+from objmod.core.graph import survey
 from objmod.core.kinds import Kind, Param
+from objmod.core.layout import ROOT
+from objmod.core.messages import describe
 from objmod.core.node import Node
-from objmod.core.paths import ROOT, survey
 from objmod.core.tree import is_array, leaves_of
 from objmod.lifting.tracebacks import source_of
 from objmod.transforms.abstract import filter_eval_shape
@@ -43,7 +44,7 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
         *example_inputs: Arrays or `jax.ShapeDtypeStruct`s, or anything else that `model` takes.
         **options: Keyword arguments for `model`.
     """
-    flat, layout = survey(model)
+    flat = survey(model)
     has_inputs = bool(example_inputs or options)
     if not flat.modules or (has_inputs and not callable(model)):
         raise BadTypeError(
@@ -53,9 +54,9 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
     outputs = _outputs(model, example_inputs, options) if has_inputs else {}
 
     sizes: dict[type[Kind], dict[int, list[Any]]] = {Param: {}}  # the arrays, by kind and node
-    for index in layout.order:
-        array, (node, _) = flat.arrays[index], layout.homes[index]
-        sizes.setdefault(layout.kind(index, array), {}).setdefault(node, []).append(array)
+    for index in flat.layout.order:
+        node = flat.layout.owners[index].node
+        sizes.setdefault(flat.kind(index), {}).setdefault(node, []).append(flat.arrays[index])
 
     def row(node: int, path: str, cls: str, output: str) -> list[str]:
         held = [_size(arrays[node]) if node in arrays else "" for arrays in sizes.values()]
@@ -64,7 +65,7 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
     rows = []
     if any(ROOT in arrays for arrays in sizes.values()):
         rows.append(row(ROOT, "(outside modules)", "", ""))
-    for node, path in layout.module_paths.items():
+    for node, path in flat.layout.module_paths.items():
         module = flat.modules[node]
         output = "\n".join(outputs.get(id(source_of(module)), ()))
         rows.append(row(node, _printable(path) or "(root)", type(module).__name__, output))
@@ -88,8 +89,8 @@ def _outputs(model: Any, args: Any, kwargs: Any) -> dict[int, dict[str, None]]:
             module = frame.f_locals.get(code.co_varnames[0])
             running.append(id(source_of(module)) if isinstance(module, Node) else None)
         # A module that is still running was only calling `super().__call__`.
-        elif event == "return" and (key := running.pop()) and key not in running:
-            outputs.setdefault(key, {})[_shapes(result)] = None
+        elif event == "return" and (ended := running.pop()) and ended not in running:
+            outputs.setdefault(ended, {})[_shapes(result)] = None
 
     def run(*args: Any, **kwargs: Any) -> None:
         with _profiling(watch):

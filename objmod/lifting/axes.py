@@ -1,4 +1,7 @@
-"""Giving each array of an argument or result its own axis or sharding."""
+"""Giving each array of an argument or result its *placement*: an axis, a spec or a sharding.
+
+Users give placements as a *prefix*, such as `in_axes`: a tree whose leaves each cover a subtree.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,10 +9,11 @@ from typing import Any
 
 from objmod.core.errors import BadTypeError, BadValueError, StructureError
 from objmod.core.filters import Filter, first_matches
-from objmod.core.graph import SlotKey, describe, flatten
+from objmod.core.graph import Keep, flatten_loose, flatten_unchecked
+from objmod.core.messages import describe
 from objmod.core.node import Node
-from objmod.core.paths import layout_of
-from objmod.core.tree import child_keys, join, leaves_of, leaves_with_paths, open_container
+from objmod.core.slots import Slot, SlotId
+from objmod.core.tree import join, keyed_children, leaves_with_paths, open_container
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -28,15 +32,14 @@ class Axes:
         object.__setattr__(self, "rules", tuple(rules.items()))
 
 
-def _axes_of(spec: Node) -> Axes:
+def _axes_of(prefix: Node) -> Axes:
     """The rules that a module of axes, made with `jax.tree.map`, stands for."""
-    flat = flatten(spec)
-    prefixes = layout_of(flat.graph).module_paths
+    flat = flatten_unchecked(prefix)
     found = {
         path: leaf
         for node, module in enumerate(flat.modules)
         for name, value in module._objmod_values.items()
-        for path, leaf in leaves_with_paths(value, join(prefixes[node], name))
+        for path, leaf in leaves_with_paths(value, join(flat.layout.module_paths[node], name))
         if not isinstance(leaf, Node)
     }
     return Axes(
@@ -44,91 +47,89 @@ def _axes_of(spec: Node) -> Axes:
     )
 
 
-def entries(spec: Any, tree: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
-    """Each entry of the prefix tree `spec`, with the part of `tree` that it covers."""
-    if isinstance(spec, Node):
-        spec = _axes_of(spec)
-    elif isinstance(spec, dict) and isinstance(tree, Node):
-        spec = Axes(spec)
-    opened = open_container(spec)
-    if opened is None:
-        yield spec, tree, path
+def _covered(prefix: Any, tree: Any, path: str) -> Iterator[tuple[Any, Any, str]]:
+    """Each leaf of `prefix`, with the part of `tree` that it covers and that part's path."""
+    if isinstance(prefix, Node):
+        prefix = _axes_of(prefix)
+    elif isinstance(prefix, dict) and isinstance(tree, Node):
+        prefix = Axes(prefix)
+    if (opened := open_container(prefix)) is None:
+        yield prefix, tree, path
         return
-    specs = dict(zip(child_keys(opened[0], len(opened[1])), opened[1], strict=True))
-    form, children = open_container(tree) or (None, ())
-    parts = dict(zip(child_keys(form, len(children)), children, strict=True)) if form else None
-    if parts is None or parts.keys() != specs.keys():
+    given = dict(keyed_children(*opened))
+    parts = dict(keyed_children(*opened)) if (opened := open_container(tree)) else None
+    if parts is None or parts.keys() != given.keys():
         found = describe(tree) if parts is None else f"the entries {list(parts)}"
         raise BadValueError(
-            f"{path} has the entries {list(specs)}, but the value there has {found}.\n"
+            f"{path} has the entries {list(given)}, but the value there has {found}.\n"
             "Give one entry for each, or a single one for all."
         )
     for key, part in parts.items():
-        yield from entries(specs[key], part, join(path, key))
+        yield from _covered(given[key], part, join(path, key))
 
 
-def for_each_argument(spec: Any, args: Sequence[Any]) -> Any:
+def for_each_argument(prefix: Any, args: Sequence[Any]) -> Any:
     """One `Axes` for all the arguments applies to each, so that its paths start there."""
-    return (spec,) * len(args) if isinstance(spec, Axes | Node) else spec
+    return (prefix,) * len(args) if isinstance(prefix, Axes | Node) else prefix
 
 
-class Assignment:
-    """The axes or shardings that prefix trees give to arrays.
+class Placements:
+    """The placements that prefixes give to arrays.
 
-    Each of `parts` is a prefix tree, the tree that it describes, and its name for messages.
+    Each of `parts` is a prefix, the tree that it describes, and its name for messages. Loose arrays
+    are counted through all the trees, as in a graph whose root starts with them.
     """
 
     def __init__(
         self,
         parts: Iterable[tuple[Any, Any, str]],
-        keep: Callable[[Node], bool] | None = None,
-        convert: Callable[[Any], Any] = lambda entry: entry,
+        keep: Keep = None,
+        convert: Callable[[Any], Any] = lambda given: given,
     ):
-        self.loose: list[Any] = []  # for the arrays outside modules, in order
-        self.by_slot: dict[SlotKey, Any] = {}
+        self.by_slot: dict[SlotId, Any] = {}
         self.modules: set[int] = set()
-        self._paths: dict[SlotKey, str] = {}
-        self._examples: dict[int, SlotKey] = {}  # for a module, a mapped slot at or below it
+        self._loose_count = 0
+        self._paths: dict[SlotId, str] = {}
+        self._mapped: dict[int, SlotId] = {}  # for a module's id, one mapped slot at or below it
         self._convert = convert
-        passed: dict[int, str] = {}
-        for entry, part, path in [found for each in parts for found in entries(*each)]:
-            if not isinstance(entry, Axes) and convert(entry) is None:
-                # Not entered: the parent of a mapped module may be passed along unmapped.
-                self.loose += [None] * len(flatten(part, keep=lambda _: True).arrays)
-                passed |= {id(leaf): path for leaf in leaves_of(part) if isinstance(leaf, Node)}
-            else:
-                self._add(entry, part, path, keep)
-        for module in passed.keys() & self._examples.keys():
-            raise self._conflict(self._examples[module], None, passed[module])
+        unmapped: dict[int, str] = {}
+        for given, part, path in [found for each in parts for found in _covered(*each)]:
+            if isinstance(given, Axes) or convert(given) is not None:
+                self._add(given, part, path, keep)
+            else:  # its modules are not entered, since one may be the parent of a mapped one
+                flat = flatten_loose(part)
+                self._loose_count += len(flat.arrays)
+                unmapped |= dict.fromkeys(map(id, flat.kept), path)
+        for module in unmapped.keys() & self._mapped.keys():
+            raise self._conflict(self._mapped[module], None, unmapped[module])
 
-    def _add(self, entry: Any, part: Any, path: str, keep: Any) -> None:
-        flat = flatten(part, keep)
-        layout = layout_of(flat.graph)
-        values = [entry] * len(flat.arrays)
-        if isinstance(entry, Axes):
-            chosen = first_matches([rule[0] for rule in entry.rules], layout, flat.arrays)
-            values = [self._convert(entry.rules[position][1]) for position in chosen]
-        if any(value is not None for value in values):
+    def _add(self, given: Any, part: Any, path: str, keep: Keep) -> None:
+        flat = flatten_unchecked(part, keep)
+        placements = [given] * len(flat.arrays)
+        if isinstance(given, Axes):
+            chosen = first_matches([filter for filter, _ in given.rules], flat)
+            choices = [choice for _, choice in given.rules]
+            placements = [self._convert(choices[position]) for position in chosen]
+        if any(placement is not None for placement in placements):
             flat.refuse_hidden()
         self.modules.update(map(id, flat.modules))
-        for slot, value, inner in zip(flat.slots(), values, layout.paths, strict=True):
-            if slot is None:
-                self.loose.append(value)
-            elif self.by_slot.setdefault(slot.key, value) != value:
-                raise self._conflict(slot.key, value, join(path, inner))
+        for slot, placement, inner in zip(flat.slots, placements, flat.layout.paths, strict=True):
+            if slot.is_loose:
+                self.by_slot[slot._replace(position=self._loose_count).id] = placement
+                self._loose_count += 1
+            elif self.by_slot.setdefault(slot.id, placement) != placement:
+                raise self._conflict(slot.id, placement, join(path, inner))
             else:
-                self._paths.setdefault(slot.key, join(path, inner))
-                if value is not None:
-                    self._examples.setdefault(id(slot.module), slot.key)
-                    self._examples.setdefault(id(part), slot.key)
+                self._paths.setdefault(slot.id, join(path, inner))
+                if placement is not None:
+                    self._mapped.setdefault(id(slot.module), slot.id)
+                    self._mapped.setdefault(id(part), slot.id)
 
-    def _conflict(self, key: SlotKey, value: Any, path: str) -> StructureError:
+    def _conflict(self, slot: SlotId, placement: Any, path: str) -> StructureError:
         return StructureError(
-            f"One module is given {self.by_slot[key]!r} at {self._paths[key]} and {value!r} at "
-            f"{path}.\nGive it the same in both places, or pass an om.clone(module) in one."
+            f"One module is given {self.by_slot[slot]!r} at {self._paths[slot]} and {placement!r} "
+            f"at {path}.\nGive it the same in both places, or pass an om.clone(module) in one."
         )
 
-    def for_slots(self, slots: list[Any]) -> list[Any]:
-        """The value for each array of a graph whose root starts with the trees."""
-        loose = iter(self.loose)
-        return [self.by_slot.get(slot.key) if slot else next(loose, None) for slot in slots]
+    def of(self, slots: Iterable[Slot]) -> list[Any]:
+        return [self.by_slot.get(slot.id) for slot in slots]

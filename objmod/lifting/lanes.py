@@ -5,18 +5,19 @@ A *placement* says how an array is divided among the lanes: an axis, or a partit
 """
 
 import abc
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from objmod.core.errors import BadValueError, MutationError
-from objmod.core.graph import Flat, Slot, flatten
+from objmod.core.graph import Flat, flatten, flatten_unchecked
 from objmod.core.node import Fields, Node
-from objmod.core.paths import layout_of, refuse_escaped
 from objmod.core.rng import Rng, fork
 from objmod.core.scope import Scope
-from objmod.lifting.axes import Assignment, for_each_argument
-from objmod.lifting.lift import Finished, finish, is_outside, original, stand_in, where
+from objmod.core.slots import Slot
+from objmod.lifting.axes import Placements, for_each_argument
+from objmod.lifting.changes import where
+from objmod.lifting.lift import LiftedCall, Outputs
+from objmod.lifting.stand_ins import stand_in
 
 
 class LaneScope(Scope, abc.ABC):
@@ -26,12 +27,13 @@ class LaneScope(Scope, abc.ABC):
     option: ClassVar[str]  # as in `in_axes` and `out_axes`
     whole: ClassVar[str] = "not mapped"
 
-    def __init__(self, trees: tuple[Any, Any], rng: str):
+    def __init__(self, prefixes: tuple[Any, Any], rng: str):
         super().__init__()
-        self.in_tree, self.out_tree = trees
+        self.in_prefix, self.out_prefix = prefixes
         self.splits = rng == "split"
-        self.given = Assignment([])
+        self.given = Placements([])
         self.lane: Any = None
+        # For each split stream: its fields, the key that the lane began with, and its next key.
         self.forks: list[tuple[Fields, Any, Any]] = []
 
     def __exit__(self, *details: object) -> None:
@@ -39,8 +41,8 @@ class LaneScope(Scope, abc.ABC):
         super().__exit__(*details)
 
     @abc.abstractmethod
-    def placement(self, entry: Any) -> Any:
-        """The placement that an entry of the user's options stands for."""
+    def placement(self, given: Any) -> Any:
+        """The placement that a leaf of the user's prefix stands for."""
 
     @abc.abstractmethod
     def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
@@ -56,56 +58,57 @@ class LaneScope(Scope, abc.ABC):
     def divide(self, args: Any, kwargs: Any) -> tuple[Flat, dict[int, Any]]:
         """The arguments, and the placement of each mapped array by its index."""
         given = self.given = self._assign(args, kwargs)
-        flat = flatten((args, kwargs), keep=lambda module: id(module) not in given.modules)
-        refuse_escaped(flat)
-        return flat, {i: p for i, p in enumerate(given.for_slots(flat.slots())) if p is not None}
+        flat = flatten((args, kwargs), lambda m: id(m) not in given.modules, allow_hidden=True)
+        return flat, {i: p for i, p in enumerate(given.of(flat.slots)) if p is not None}
 
-    def _assign(self, args: Any, kwargs: Any, keep: Any = None) -> Assignment:
-        in_tree = for_each_argument(self.in_tree, args)
-        parts = [(in_tree, args, f"in_{self.option}"), (0, kwargs, "keywords")]
-        return Assignment(parts[: 1 + bool(kwargs)], keep, self.placement)
+    def _assign(self, args: Any, kwargs: Any, keep: Any = None) -> Placements:
+        in_prefix = for_each_argument(self.in_prefix, args)
+        parts = [(in_prefix, args, f"in_{self.option}"), (0, kwargs, "keywords")]
+        return Placements(parts[: 1 + bool(kwargs)], keep, self.placement)
 
-    def call(
-        self, fn: Any, flat: Flat, mapped: Mapping[int, Any], lane: Any
-    ) -> tuple[Finished, list[Any]]:
-        """Run one lane. Gives what it did, and the placement of each of its arrays."""
+    def run_lane(
+        self, call: LiftedCall, fn: Any, flat: Flat, mapped: Mapping[int, Any], lane: Any
+    ) -> list[Any]:
+        """The body of `call`, for one lane. It also sets `call.placements`."""
         self.lane = lane
         args, kwargs = stand_in(self, flat, mapped, "mapped")
         result = fn(*args, **kwargs)
         joined = self._join_streams()
-        finished = finish(self, result)
-        slots = finished.slots()
-        placements = self._place(finished, slots, args, kwargs, result)
-        overflows = self.overflow(finished.arrays, placements)
-        for slot, array, overflows_here in zip(slots, finished.arrays, overflows, strict=True):
-            if overflows_here and id(array) not in joined:
-                self.refuse_overflow(slot)
-        return finished, placements
 
-    def _place(
-        self, finished: Finished, slots: list[Slot | None], args: Any, kwargs: Any, result: Any
-    ) -> list[Any]:
-        is_old = functools.partial(is_outside, self)
+        def place(outputs: Outputs) -> list[Any]:
+            placements = self._placements(outputs, args, kwargs, result)
+            overflows = self.overflow(outputs.arrays, placements)
+            for slot, array, differs in zip(outputs.slots, outputs.arrays, overflows, strict=True):
+                if differs and id(array) not in joined:
+                    self.refuse_overflow(slot)
+            return placements
+
+        return call.finish(result, place)
+
+    def _placements(self, outputs: Outputs, args: Any, kwargs: Any, result: Any) -> list[Any]:
+        is_old, entered = self.is_outside, self.given.modules
         # Assigned anew, so that arrays which the call added to an argument get its placement.
         given = self._assign(
-            args, kwargs, lambda m: is_old(m) and id(original(self, m)) not in self.given.modules
+            args, kwargs, lambda m: is_old(m) and id(self.original(m)) not in entered
         )
-        parts = [(self.out_tree, result, f"out_{self.option}")]
-        returned = Assignment(parts, is_old, self.placement)
-        loose = iter(returned.loose)
-        held = {id(module) for module in flatten(finished.patches, keep=is_old).modules}
+        parts = [(self.out_prefix, result, f"out_{self.option}")]
+        returned = Placements(parts, is_old, self.placement)
+        stored = set(map(id, flatten_unchecked(outputs.patches, is_old).modules))
 
         def placement_of(slot: Slot) -> Any:
+            if slot.is_loose:
+                return returned.by_slot.get(slot.id)
+            if slot.id in self.given.by_slot:
+                return self.given.by_slot[slot.id]
             alias = self.aliases.get(id(slot.module))
             inner = slot._replace(module=alias.stand_in) if alias else slot
-            if slot.key in self.given.by_slot:
-                return self.given.by_slot[slot.key]
             if id(inner.module) in given.modules:
-                return given.by_slot.get(inner.key)
-            is_held = is_old(slot.module) or id(slot.module) in held
-            return None if is_held else returned.by_slot.get(slot.key)
+                return given.by_slot.get(inner.id)
+            # What is left is unmapped state, or a new module that is only returned.
+            is_state = is_old(slot.module) or id(slot.module) in stored
+            return None if is_state else returned.by_slot.get(slot.id)
 
-        return [placement_of(slot) if slot else next(loose) for slot in slots]
+        return [*map(placement_of, outputs.slots)]
 
     def _join_streams(self) -> set[int]:
         """A stream that the lanes drew from moves on by one draw. Gives the ids of those keys."""
@@ -114,9 +117,9 @@ class LaneScope(Scope, abc.ABC):
                 fields["key"] = following
         return {id(following) for _, _, following in self.forks}
 
-    def refuse_overflow(self, slot: Slot | None) -> None:
-        if slot is None or not is_outside(self, slot.module):
-            name = "A result" if slot is None else where(self, slot.module, slot.field)
+    def refuse_overflow(self, slot: Slot) -> None:
+        if slot.is_loose or not self.is_outside(slot.module):
+            name = "A result" if slot.is_loose else where(self, slot.module, slot.field)
             raise BadValueError(
                 f"{name} differs between the lanes of {self.transform}, but has no axis for "
                 f"them.\nGive it one in out_{self.option}."
@@ -130,7 +133,7 @@ class LaneScope(Scope, abc.ABC):
 
 def argument_name(flat: Flat, index: int) -> str:
     """An array of `(args, kwargs)`, as a user would name it."""
-    return f"argument {layout_of(flat.graph).paths[index].partition('.')[2]}"
+    return f"argument {flat.layout.paths[index].partition('.')[2]}"
 
 
 def check_rng_mode(rng: Any) -> None:

@@ -1,71 +1,54 @@
 """The one way in which every transform is lifted from pytrees to modules.
 
-A transform runs the user's function in a `Scope`, inside JAX's own transform. `finish` then
-reduces all that happened to a static `Outcome` and a flat list of arrays. The arrays leave
-JAX's transform as ordinary outputs, and `Outcome.commit` makes the writes and the result.
+A `LiftedCall` runs the user's function in a `Scope`, inside JAX's own transform. It then reduces
+all that happened to a static `Outcome` and a flat list of arrays. The arrays leave JAX's transform
+as ordinary outputs, and `commit` makes the writes and the result.
 
 An *update* puts a new array in an existing slot. Any other change to a field is a *rewrite*,
 and travels in a *patch*: a blank module of the same class that holds just those fields.
 """
 
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
-from objmod.core.errors import MutationError, StructureError
-from objmod.core.graph import (
-    Flat,
-    GraphDef,
-    Slot,
-    add_field,
-    describe,
-    fill,
-    flatten,
-    slot_writes,
-    storable,
-    unflatten,
-)
-from objmod.core.node import NO_MARKS, Fields, Node, blank, label
-from objmod.core.paths import (
-    first_difference,
-    layout_of,
-    locate,
-    outline,
-    refuse_escaped,
-    refuse_escaped_closures,
-)
-from objmod.core.scope import (
-    Alias,
-    Hidden,
-    Overlay,
-    Scope,
-    here,
-    refuse_escaped_fields,
-    write_all,
-)
-from objmod.core.traces import any_escaped
-from objmod.core.tree import Leaves, join, leaves_of
+from objmod.core.errors import StructureError
+from objmod.core.graph import GraphDef, flatten, flatten_loose, unflatten
+from objmod.core.jax_internals import any_escaped
+from objmod.core.layout import ROOT
+from objmod.core.node import NO_MARKS, Node, blank
+from objmod.core.scope import Scope, here, refuse_escaped_fields, write_all
+from objmod.core.slots import Slot, Write, slot_writes, storable
+from objmod.core.static import parts_within
+from objmod.core.tree import Skeleton, Static, skeleton_leaves
+from objmod.lifting.changes import changes
+from objmod.lifting.stand_ins import refuse_edits_through_aliases
 
 
 class Outcome(NamedTuple):
     """What a function did. Its arrays are those of `graph`, then one for each of `updated`."""
 
-    graph: GraphDef  # of the result and the patches
+    graph: GraphDef  # of the pair (result, patches)
     kept: list[Any]  # the modules from outside that `graph` refers to
     patched: list[Any]  # the module that each patch is for
     updated: list[Slot]
 
+    @property
+    def result_skeleton(self) -> Skeleton:
+        result, _ = self.graph.structure.root.children
+        return result
+
     def commit(self, arrays: Sequence[Any]) -> Any:
-        refuse_escaped_closures(self.graph)
+        self.refuse_escaped_closures()
         result, writes = self.effects(arrays)
         write_all(writes)
         return result
 
-    def effects(self, arrays: Sequence[Any]) -> tuple[Any, list[tuple[Node, str, Any]]]:
+    def effects(self, arrays: Sequence[Any]) -> tuple[Any, list[Write]]:
         """The result, and the writes to make. Raises if one would store an escaped tracer."""
         count = len(arrays) - len(self.updated)
         result, patches = unflatten(self.graph, arrays[:count], self.kept)
-        writes = slot_writes(self.updated, arrays[count:])
+        writes = slot_writes(zip(self.updated, arrays[count:], strict=True))
         for module, patch in zip(self.patched, patches, strict=True):
             writes += [(module, name, value) for name, value in patch._objmod_values.items()]
         if any_escaped(arrays):
@@ -73,150 +56,103 @@ class Outcome(NamedTuple):
                 refuse_escaped_fields(module, {name: value})
         return result, writes
 
+    def refuse_escaped_closures(self) -> None:
+        """Raise if a module holds a function that closes over a tracer of a finished transform."""
+        escaped = [callable(x) and any_escaped(parts_within(x)) for x in self.graph.statics]
+        statics = (
+            (node, path)
+            for node, name, skeleton in self.graph.structure.fields()
+            for path, leaf in skeleton_leaves(skeleton, name)
+            if type(leaf) is Static
+        )
+        for node, path in itertools.compress(statics, escaped) if any(escaped) else ():
+            if node != ROOT:
+                raise StructureError(
+                    f"{self.graph.layout.classes[node].__name__}.{path} is a function that closes "
+                    "over a traced value, so it cannot leave the transform.\nHold the value in an "
+                    "array field; for an optimizer's settings, use optax.inject_hyperparams."
+                )
+
     def map_modules(self, fn: Callable[[Any], Any]) -> "Outcome":
         updated = [Slot(fn(module), name, position) for module, name, position in self.updated]
         return Outcome(self.graph, [*map(fn, self.kept)], [*map(fn, self.patched)], updated)
 
 
-class Finished(NamedTuple):
-    """An outcome, with what is only valid inside the trace."""
+class Outputs(NamedTuple):
+    """The arrays that leave a call. This holds tracers, so it must stay inside the transform."""
 
-    outcome: Outcome
     arrays: list[Any]
-    flat: Flat
+    slots: list[Slot]  # each in a module from outside, in a new module, or loose
     patches: list[Node]
 
-    def slots(self) -> list[Slot | None]:
-        """The slot of each array: in a module from outside, in a new module, or in none."""
-        targets = dict(zip(map(id, self.patches), self.outcome.patched, strict=True))
-        slots = [
-            slot and slot._replace(module=targets.get(id(slot.module), slot.module))
-            for slot in self.flat.slots()
-        ]
-        return slots + self.outcome.updated
 
+class LiftedCall:
+    """One call of a user's function through a JAX transform.
 
-def is_outside(scope: Scope, module: Node) -> bool:
-    return not scope.made(module) or id(module) in scope.overlays
+        call = LiftedCall.of(fn, args, kwargs)          # outside JAX's transform
+        arrays = jax_transform(call.run)(call.inputs)
+        return call.commit(arrays)
 
+    A transform that needs more gives its own `body(call, *inputs)`, which ends in `call.finish`.
+    """
 
-def original(scope: Scope, module: Node) -> Node:
-    overlay = scope.overlays.get(id(module))
-    return module if overlay is None else overlay.module
+    outcome: Outcome  # set by `finish`
+    placements: list[Any]  # likewise: the axis or sharding of each output, if it was asked for
 
+    def __init__(self, body: Callable[..., Any], inputs: Any = (), scope: Scope | None = None):
+        self.body = body
+        self.inputs = inputs
+        self.scope = scope or Scope()
 
-def _identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
+    @classmethod
+    def of(cls, fn: Any, args: Any, kwargs: Any, conclude: Any = None) -> Self:
+        """`fn(*args, **kwargs)`, as a function of the loose arrays among the arguments.
 
+        If `conclude(call, result)` is given, it runs in place of `call.finish(result)`.
+        """
+        flat = flatten_loose((args, kwargs))
 
-def _changes(overlay: Overlay) -> Iterator[tuple[str, dict[int, Any] | None]]:
-    """Each changed field, with its new arrays by position, or `None` if it was rewritten."""
-    module, fields, before = overlay
-    for name in before | fields:
-        if name not in before or name not in fields:
-            yield name, None
-        elif fields[name] is not before[name]:
-            refuse_escaped_fields(module, {name: fields[name]})
-            old, new = Leaves(), Leaves()
-            same = add_field(old, module, before, name) == add_field(new, module, fields, name)
-            if not same or not _identical(old.modules, new.modules):
-                yield name, None
-            elif not _identical(old.arrays, new.arrays):
-                yield name, {i: x for i, x in enumerate(new.arrays) if x is not old.arrays[i]}
+        def body(call: LiftedCall, arrays: Sequence[Any]) -> list[Any]:
+            args, kwargs = flat.rebuild(arrays)
+            return (conclude or LiftedCall.finish)(call, fn(*args, **kwargs))
 
+        return cls(body, flat.arrays)
 
-def changed_modules(scope: Scope) -> list[Node]:
-    return [overlay.module for overlay in list(scope.overlays.values()) if any(_changes(overlay))]
+    def run(self, *inputs: Any) -> Any:
+        """Call this inside JAX's transform."""
+        with self.scope:
+            return self.body(self, *inputs)
 
-
-def finish(scope: Scope, result: Any) -> Finished:
-    """Describe what the function did. Call it last, inside the scope."""
-    for field, shown, before in scope.lent:
-        if not _identical(leaves_of(shown), leaves_of(before)):
-            raise StructureError(
-                f"{field} belongs to a differentiated or mapped argument, and was edited by a "
-                "second route, such as a closure.\nEdit it through that argument."
-            )
-    patches, patched, updated, updates = [], [], [], []
-    for overlay in list(scope.overlays.values()):
-        rewritten: Fields = {}
-        for name, arrays in _changes(overlay):
-            if arrays is None:
-                rewritten[name] = overlay.fields.get(name, NO_MARKS)
-            else:
-                updated += [Slot(overlay.module, name, position) for position in arrays]
+    def finish(self, result: Any, place: Callable[[Outputs], list[Any]] | None = None) -> list[Any]:
+        """Record what the function did, and give the arrays that must leave JAX's transform."""
+        scope = self.scope
+        refuse_edits_through_aliases(scope)
+        updated, updates, patched, patches = [], [], [], {}
+        for overlay, name, arrays in changes(scope):
+            module = overlay.module
+            if arrays is not None:
+                updated += [Slot(module, name, position) for position in arrays]
                 updates += map(storable, arrays.values())
-        if rewritten:
-            patched.append(overlay.module)
-            patches.append(blank(type(overlay.module), here()))
-            patches[-1]._objmod_values.update(rewritten)
-    flat = flatten((result, patches), keep=lambda module: is_outside(scope, module))
-    refuse_escaped(flat)
-    outcome = Outcome(flat.graph, [original(scope, m) for m in flat.kept], patched, updated)
-    return Finished(outcome, flat.arrays + updates, flat, patches)
-
-
-def call_in(scope: Scope, fn: Callable[[], Any]) -> Any:
-    """Run `fn` under no JAX transform; its writes are made together, or not at all."""
-    with scope:
-        finished = finish(scope, fn())
-    return finished.outcome.commit(finished.arrays)
-
-
-def stand_in(scope: Scope, flat: Flat, replaced: Mapping[int, Any], role: str) -> Any:
-    """The root of `flat`, with some arrays replaced and stand-ins for the modules above them."""
-    layout = layout_of(flat.graph)
-    slots = flat.slots()
-    hidden: dict[int, dict[str, Hidden]] = {}
-    for index in replaced:
-        if slot := slots[index]:
-            where = f"{label(slot.module, slot.field)} (at {layout.paths[index]})"
-            hidden.setdefault(layout.homes[index][0], {})[slot.field] = Hidden(where, role)
-    home = here()
-    above = {node: flat.modules[node] for node in sorted(layout.above(hidden))}
-    copies = {n: blank(type(m), home._replace(original=weakref.ref(m))) for n, m in above.items()}
-    modules = [copies.get(node, module) for node, module in enumerate(flat.modules)]
-    targets = [
-        copies[node]._objmod_values if node in copies else {} for node in range(len(modules))
-    ]
-    arrays = [replaced.get(index, array) for index, array in enumerate(flat.arrays)]
-    root = fill(flat.graph, arrays, flat.kept, modules, targets)
-    originals = {id(copy): flat.modules[node] for node, copy in copies.items()}
-    for node, copy in copies.items():
-        scope.track(copy, flat.modules[node], copy._objmod_values)
-        scope.aliases[id(flat.modules[node])] = Alias(copy, hidden.get(node, {}), originals)
-    return root
-
-
-def where(scope: Scope, module: Node, name: str) -> str:
-    """A field with its path, for a message."""
-    roots = [overlay.module for overlay in scope.overlays.values()]
-    return locate(module, name, roots)
-
-
-def refuse_reshaping(scope: Scope, transform: str) -> None:
-    """Raise if a module from outside has changed its structure, or an array its type."""
-    for overlay in list(scope.overlays.values()):
-        for name, arrays in _changes(overlay):
-            sides = [side.get(name, NO_MARKS) for side in (overlay.before, overlay.fields)]
-            old, new = (flatten(side, keep=lambda _: True) for side in sides)
-            change = first_difference(outline(old), outline(new))
-            if change is None and arrays is not None:
                 continue
-            path, was, now = change or ("", describe(sides[0]), "one of another type or order")
-            raise StructureError(
-                f"{where(scope, overlay.module, join(name, path))} changed from {was} to {now} "
-                f"inside {transform}, which must keep structure, shapes and dtypes.\nHold what "
-                "varies in an array of fixed shape and dtype (om.buffer()), and make other "
-                "changes outside."
-            )
+            if id(overlay) not in patches:
+                patches[id(overlay)] = blank(type(module), here())
+                patched.append(module)
+            patches[id(overlay)]._objmod_values[name] = overlay.fields.get(name, NO_MARKS)
+        patches = [*patches.values()]
+        flat = flatten((result, patches), scope.is_outside, allow_hidden=True)
+        self.outcome = Outcome(flat.graph, [*map(scope.original, flat.kept)], patched, updated)
+        if place is not None:
+            targets = dict(zip(map(id, patches), patched, strict=True))
+            slots = [s._replace(module=targets.get(id(s.module), s.module)) for s in flat.slots]
+            self.placements = place(Outputs(flat.arrays + updates, slots + updated, patches))
+        return flat.arrays + updates
+
+    def commit(self, arrays: Sequence[Any]) -> Any:
+        """Make the writes, all or none, and give the result. Call this outside JAX's transform."""
+        return self.outcome.commit(arrays)
 
 
-def refuse_writes(scope: Scope, place: str, fix: str, allow: Callable[[Node], bool]) -> None:
-    """Raise if a module from outside was changed, but for updates to those that `allow` names."""
-    for overlay in list(scope.overlays.values()):
-        for name, arrays in _changes(overlay):
-            if arrays is None or not allow(overlay.module):
-                raise MutationError(
-                    f"{where(scope, overlay.module, name)} was written {place}.\n{fix}"
-                )
+def atomically(fn: Callable[[], Any]) -> Any:
+    """Run `fn` under no JAX transform; its writes are made together, or not at all."""
+    call = LiftedCall(lambda call: call.finish(fn()))
+    return call.commit(call.run())

@@ -1,29 +1,31 @@
 """Gradients and tangents, which have the structure of the object that they belong to."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from objmod.core.errors import BadValueError
-from objmod.core.graph import Flat, describe, flatten, unflatten
+from objmod.core.graph import GraphDef, flatten_unchecked, unflatten
+from objmod.core.jax_internals import varying_axes
 from objmod.core.kinds import is_inexact
+from objmod.core.messages import describe
 from objmod.core.node import Node
-from objmod.core.paths import layout_of, leaves_by_path
+from objmod.core.outlines import leaves_by_path
 from objmod.core.tree import is_array, join, map_leaves
-from objmod.lifting.values import NUMBERS, vary, varying_axes
+from objmod.lifting.values import NUMBERS, vary
 from objmod.lifting.wrapper import Transformed
 
 
 class Template:
     """The structure of an object, from which its gradients and tangents are made."""
 
-    def __init__(self, flat: Flat):
-        self.graph = flat.graph
-        self.count = len(flat.arrays)
-        pairs = zip(layout_of(flat.graph).paths, flat.arrays, strict=True)
+    def __init__(self, graph: GraphDef, arrays: Sequence[Any]):
+        self.graph = graph
+        self.count = len(arrays)
+        pairs = zip(graph.layout.paths, arrays, strict=True)
         self.types = {path: jax.typeof(array) for path, array in pairs if is_inexact(array)}
 
     def filled(self, arrays: Mapping[int, Any]) -> Any:
@@ -33,9 +35,9 @@ class Template:
 
     def read(self, tangent: Any, what: str) -> dict[int, Any]:
         """The arrays of a tangent of the object, by index."""
-        layout, given = layout_of(self.graph), flatten(tangent)
+        layout, given = self.graph.layout, flatten_unchecked(tangent)
         found = {path: value for path, _, value in leaves_by_path(given)}
-        for path in layout_of(given.graph).paths:
+        for path in given.layout.paths:
             index = layout.find(path)
             if index is not None and layout.paths[index] != path:
                 raise BadValueError(
@@ -44,15 +46,15 @@ class Template:
                 )
         arrays = {}
         for path, aval in self.types.items():
-            if path not in found and (index := layout_of(given.graph).find(path)) is not None:
-                found[path] = given.arrays[index]  # one module is the tangent of two
-            if (array := _entry(found, path, aval, what)) is not None:
+            if path not in found and (index := given.layout.find(path)) is not None:
+                found[path] = given.arrays[index]  # tied in the tangent, but not in the object
+            if (array := _array_at(found, path, aval, what)) is not None:
                 arrays[layout.index_of[path]] = array
         return arrays
 
     def with_zeros(self, arrays: dict[int, Any]) -> dict[int, Any]:
         """`arrays`, and zeros for every other inexact array."""
-        index_of = layout_of(self.graph).index_of
+        index_of = self.graph.layout.index_of
         types = {index_of[path]: aval for path, aval in self.types.items()}
         return {i: arrays[i] if i in arrays else _zeros(aval) for i, aval in types.items()}
 
@@ -62,12 +64,11 @@ def _zeros(aval: Any) -> Any:
 
 
 def _unless_static(leaf: Any) -> Any:
-    return (
-        leaf if is_array(leaf) or isinstance(leaf, Node | functools.partial | Transformed) else None
-    )
+    holds_arrays = is_array(leaf) or isinstance(leaf, Node | functools.partial | Transformed)
+    return leaf if holds_arrays else None
 
 
-def _entry(found: Mapping[str, Any], path: str, aval: Any, what: str) -> Any:
+def _array_at(found: Mapping[str, Any], path: str, aval: Any, what: str) -> Any:
     """The array at `path`, or `None` if that stands there or above it."""
     keys = path.split(".")
     above = (".".join(keys[:count]) for count in range(len(keys)))

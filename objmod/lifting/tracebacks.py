@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from objmod.core.errors import ObjmodError
-from objmod.core.node import Node
+from objmod.core.node import Node, open_fields
 from objmod.core.tree import join, leaves_with_paths
 
 P = ParamSpec("P")
@@ -75,10 +75,8 @@ def _path_to(target: Node, frames: list[FrameType]) -> str | None:
                 return path
             if id(module) not in seen:
                 seen.add(id(module))
-                fields = [
-                    f for f in module._objmod_values.items() if f[0] not in module._objmod_opaque
-                ]
-                below = [x for key, value in fields for x in _modules_in(value, join(path, key))]
+                fields = open_fields(module, module._objmod_values).items()
+                below = [x for name, value in fields for x in _modules_in(value, join(path, name))]
                 pending += reversed(below)
     return None
 
@@ -92,29 +90,29 @@ def _note_path(error: Exception, frames: list[FrameType]) -> None:
         vars(error)["__notes__"] = [f"{_NOTE}{path} ({type(called[-1]).__name__}).", *notes]
 
 
-def _drop_frames(error: Exception, entries: list[TracebackType]) -> None:
-    """Frames below the user's last one stay if they may show a fault in objmod itself."""
+def _drop_frames(error: Exception, links: list[TracebackType]) -> None:
+    """Drop objmod's frames, except the innermost ones if the error may be a fault in objmod."""
     kept, drops = None, isinstance(error, ObjmodError)
-    for entry in reversed(entries):
-        frame = entry.tb_frame
+    for link in reversed(links):
+        frame = link.tb_frame
         drops = drops or not _is_in(frame, _GLUE)
-        is_call = entry is not entries[0] and _called_module(frame) is not None
+        is_call = link is not links[0] and _called_module(frame) is not None
         if is_call or not (drops and _is_in(frame, _MACHINERY)):
-            kept = TracebackType(kept, frame, entry.tb_lasti, entry.tb_lineno)
+            kept = TracebackType(kept, frame, link.tb_lasti, link.tb_lineno)
     error.with_traceback(kept)
 
 
 def explain(error: Exception) -> None:
     """Note which nested module raised `error`, and take objmod's frames out of its traceback."""
-    entries, entry = [], error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
+    links, link = [], error.__traceback__
+    while link is not None:
+        links.append(link)
+        link = link.tb_next
     # The first frame is still running. Reading its locals would tie `error` into a cycle, which
     # would keep the other frames' tracers alive.
-    _note_path(error, [entry.tb_frame for entry in entries[1:]])
+    _note_path(error, [link.tb_frame for link in links[1:]])
     if jax.config.jax_traceback_filtering != "off":  # pyright: ignore[reportAttributeAccessIssue]
-        _drop_frames(error, entries)
+        _drop_frames(error, links)
 
 
 def explained(transform: Callable[P, R]) -> Callable[P, R]:

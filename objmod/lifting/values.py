@@ -8,7 +8,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from objmod.core.tree import ARRAY, MODULE, Spec, close_container, map_leaves, open_container
+from objmod.core.jax_internals import varying_axes
+from objmod.core.tree import Branch, Skeleton, close_container, map_leaves, open_container
 
 NUMBERS = (bool, int, float, complex)
 
@@ -22,22 +23,16 @@ def numbers_to_arrays(tree: Any, types: tuple[type, ...] = NUMBERS) -> Any:
     return map_leaves(convert, tree, stop=(eqx.Module, functools.partial))
 
 
-def in_order_of(spec: Spec, tree: Any) -> Any:
-    """`tree` with the keys of its dicts in the order of `spec`, since `jax.tree.map` sorts them."""
-    opened = open_container(tree)
-    if opened is None or spec is ARRAY or spec is MODULE or spec[0] is None:
+def in_order_of(wanted: Skeleton, tree: Any) -> Any:
+    """`tree` with the keys of its dicts in the `wanted` order, since `jax.tree.map` sorts them."""
+    if (opened := open_container(tree)) is None or type(wanted) is not Branch:
         return tree
-    (form, children), (wanted, specs) = opened, spec
-    if form[0] is dict and wanted[0] is dict and set(form[1]) == set(wanted[1]):
-        form, children = wanted, [tree[key] for key in wanted[1]]
-    if len(children) != len(specs):
+    form, children = opened
+    if form.is_dict and wanted.form.is_dict and set(form.keys) == set(wanted.form.keys):
+        form, children = wanted.form, [tree[key] for key in wanted.form.keys]
+    if len(children) != len(wanted.children):
         return tree
-    return close_container(form, [*map(in_order_of, specs, children)])
-
-
-def varying_axes(aval: Any) -> frozenset[Any]:
-    """The mesh axes over which a value of this type differs, under `shard_map`."""
-    return aval.manual_axis_type.varying
+    return close_container(form, [*map(in_order_of, wanted.children, children)])
 
 
 def vary(array: Any, axes: Iterable[Any]) -> Any:
@@ -45,9 +40,9 @@ def vary(array: Any, axes: Iterable[Any]) -> Any:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
-def vary_with(tree: Any, *causes: Any) -> Any:
-    """JAX does not see that what comes of a predicate differs wherever the predicate does."""
-    axes = frozenset().union(*[varying_axes(aval) for aval in causes])
+def vary_with(tree: Any, predicate_type: Any) -> Any:
+    """Under `shard_map`, results differ between devices if a predicate does. JAX misses that."""
+    axes = varying_axes(predicate_type)
     return jax.tree.map(lambda array: vary(array, axes), tree) if axes else tree
 
 

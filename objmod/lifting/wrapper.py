@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax.tree_util as jtu
 
 from objmod.core.errors import BadTypeError
-from objmod.core.static import Keyed, argument_key
+from objmod.core.static import Keyed, fingerprint
 from objmod.lifting.tracebacks import explain
 
 
@@ -42,7 +42,7 @@ class Transformed:
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name  # it has taken its function's name, so the function cannot be pickled
+            return name  # as a decorator it replaced its function, which pickle could not find
         return type(self), (self._run, self._fn, self._options)
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class Transformed:
 def _register(cls: type[Transformed]) -> None:
     def flatten(wrapper: Transformed) -> Any:
         settings = wrapper._run, wrapper._options
-        return [(jtu.DictKey(""), wrapper._fn)], Keyed(argument_key(settings), settings)
+        return [(jtu.DictKey(""), wrapper._fn)], Keyed(fingerprint(settings), settings)
 
     def unflatten(settings: Keyed, children: Any) -> Transformed:
         run, options = settings.value

@@ -8,14 +8,13 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, describe
+from objmod.core.graph import Flat, survey
+from objmod.core.jax_internals import auto_mesh, replay_on_auto_axes
+from objmod.core.messages import describe
 from objmod.core.node import Node
-from objmod.core.paths import Layout, survey
-from objmod.core.scope import Scope
-from objmod.lifting.lift import Finished, finish
-from objmod.lifting.staging import stage_call
+from objmod.lifting.lift import LiftedCall
+from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
-from objmod.sharding.auto_axes import auto_mesh, replay_on_auto_axes
 from objmod.sharding.placement import put, refuse_unwritable, write_arrays
 from objmod.sharding.rules import Rules, check_arguments, specs_for
 
@@ -34,22 +33,22 @@ def shard(obj: T, mesh: Mesh, rules: Rules) -> T:
             parameters, unless a rule such as `om.OptState` tells it from them.
     """
     check_arguments("om.shard", mesh, rules)
-    flat, layout = survey(obj)
+    flat = survey(obj)
     if not flat.modules and not flat.arrays:
         raise BadTypeError(
             f"om.shard found no module or array in {describe(obj)}.\n"
             "Pass a module or a pytree of them. Give a function that builds one to om.init_sharded."
         )
-    refuse_unwritable("om.shard", obj, layout)
-    return _place(obj, flat, layout, mesh, rules)
+    refuse_unwritable("om.shard", obj, flat)
+    return _place(obj, flat, mesh, rules)
 
 
-def _place(obj: Any, flat: Flat, layout: Layout, mesh: Mesh, rules: Rules) -> Any:
+def _place(obj: Any, flat: Flat, mesh: Mesh, rules: Rules) -> Any:
     # An array in two slots stays one array, or `donate=True` could not see that they share memory.
-    keys = list(zip(map(id, flat.arrays), specs_for(flat, layout, mesh, rules), strict=True))
-    distinct = dict(zip(keys, flat.arrays, strict=True))
-    placed = {key: put(array, NamedSharding(mesh, key[1])) for key, array in distinct.items()}
-    return write_arrays(obj, flat, {index: placed[key] for index, key in enumerate(keys)})
+    wanted = list(zip(map(id, flat.arrays), specs_for(flat, mesh, rules), strict=True))
+    distinct = dict(zip(wanted, flat.arrays, strict=True))
+    placed = {(i, spec): put(x, NamedSharding(mesh, spec)) for (i, spec), x in distinct.items()}
+    return write_arrays(obj, flat, {index: placed[pair] for index, pair in enumerate(wanted)})
 
 
 @explained
@@ -68,24 +67,23 @@ def init_sharded(build: Callable[[], T], mesh: Mesh, rules: Rules) -> T:
             f"om.init_sharded takes a function that builds the model, not {describe(build)}.\n"
             "Pass `lambda: Model(key=key)`, or use om.shard for a model that exists."
         )
-    specs: list[PartitionSpec | None] = []
 
-    def conclude(scope: Scope, result: Any) -> Finished:
-        flat, layout = survey(result)
-        chosen = specs_for(flat, layout, mesh, rules)
-        by_slot = {slot.key: x for slot, x in zip(flat.slots(), chosen, strict=True) if slot}
-        finished, loose = finish(scope, result), iter(chosen)
-        specs.extend(by_slot.get(slot.key) if slot else next(loose) for slot in finished.slots())
-        return finished
+    def conclude(call: LiftedCall, result: Any) -> list[Any]:
+        flat = survey(result)
+        specs = {
+            s.id: spec for s, spec in zip(flat.slots, specs_for(flat, mesh, rules), strict=True)
+        }
+        return call.finish(result, lambda outputs: [specs.get(slot.id) for slot in outputs.slots])
 
-    staged, _ = stage_call(build, (), {}, conclude)
+    staged = StagedCall.of(build, (), {}, conclude).stage()
     auto = auto_mesh(mesh)
     with jax.set_mesh(auto):
-        run = jax.jit(functools.partial(replay_on_auto_axes, staged.jaxpr), out_shardings=specs)
+        on_auto_axes = functools.partial(replay_on_auto_axes, staged.jaxpr)
+        run = jax.jit(on_auto_axes, out_shardings=staged.placements)
         outputs = run(*[_moved(array, auto) for array in [*staged.values, *staged.constants]])
-    result = staged.outcome.commit([_moved(array, mesh) for array in outputs])
+    result = staged.commit([_moved(array, mesh) for array in outputs])
     # The result may also hold modules that existed before.
-    return _place(result, *survey(result), mesh, rules)
+    return _place(result, survey(result), mesh, rules)
 
 
 def _moved(array: Any, mesh: Mesh) -> Any:

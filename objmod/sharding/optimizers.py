@@ -6,24 +6,24 @@ An optimizer does not hold its model, so paths must tell: `optimizer.state.0.mu.
 
 from objmod.core.graph import Flat
 from objmod.core.kinds import OptState, Param
-from objmod.core.paths import Layout
 from objmod.training.optimizer import Optimizer
 
 NO_MODEL = -1
 
 
-def parameters_followed(flat: Flat, layout: Layout) -> dict[int, int | None]:
+def parameters_followed(flat: Flat) -> dict[int, int | None]:
     """By the index of each array of each optimizer, that of its parameter.
 
     It is `None` for an array such as a count, and `NO_MODEL` if the model is not in the graph.
     """
+    layout = flat.layout
     followed: dict[int, int | None] = {}
     for node in layout.module_paths:
         if isinstance(optimizer := flat.modules[node], Optimizer):
             known = set(optimizer._paths)
             ends = {x.target: _ending(x.path, known) for x in layout.members[node] if x.is_array}
             params = {index: path for index, path in ends.items() if path is not None}
-            found = _in_best_model(params, flat, layout, taken=set(followed.values()))
+            found = _in_best_model(params, flat, taken=set(followed.values()))
             followed |= dict.fromkeys(ends) | (found or dict.fromkeys(params, NO_MODEL))
     return followed
 
@@ -36,16 +36,16 @@ def _ending(path: str, known: set[str]) -> str | None:
 
 
 def _in_best_model(
-    params: dict[int, str], flat: Flat, layout: Layout, taken: set[int | None]
+    params: dict[int, str], flat: Flat, taken: set[int | None]
 ) -> dict[int, int] | None:
     """`params` with indices for paths, from the part of the graph that fits them best."""
     if not params:
         return None
-    arrays, sample = flat.arrays, max(params.values(), key=len)
+    layout, arrays, sample = flat.layout, flat.arrays, max(params.values(), key=len)
     index_of = {
         path: index
         for index in layout.order
-        if not issubclass(layout.kind(index, arrays[index]), OptState)
+        if not issubclass(flat.kind(index), OptState)
         for path in layout.all_paths[index]
     }
     prefixes = [path.removesuffix(sample) for path in index_of if f".{path}".endswith(f".{sample}")]
@@ -57,7 +57,7 @@ def _in_best_model(
 
     def fit(model: dict[int, int]) -> tuple[int, int, bool]:
         same_shape = sum(arrays[i].shape == arrays[j].shape for i, j in model.items())
-        trained = sum(issubclass(layout.kind(j, arrays[j]), Param) for j in model.values())
+        trained = sum(issubclass(flat.kind(j), Param) for j in model.values())
         return same_shape, trained, taken.isdisjoint(model.values())
 
     return max(models, key=fit, default=None)

@@ -4,7 +4,7 @@ A *loose* array is one outside every module, as in `{"model": model, "epoch": ep
 written through the nearest list or dict above it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,18 +13,13 @@ import numpy as np
 from jax.sharding import Sharding
 
 from objmod.core.errors import BadValueError
-from objmod.core.filters import abridge
-from objmod.core.graph import Flat, write_slots
-from objmod.core.paths import Layout
-from objmod.core.tree import close_container, is_array, open_container
+from objmod.core.graph import Flat
+from objmod.core.messages import abridge
+from objmod.core.tree import is_array, map_children, open_container
 
 
 def is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def listing(heading: str, problems: Sequence[str], advice: str) -> str:
-    return "\n  ".join([heading, *problems]) + f"\n{advice}"
 
 
 def put(array: Any, sharding: Sharding | None) -> Any:
@@ -48,14 +43,15 @@ def _is_loose_array(leaf: Any) -> bool:
 def _are_writable(tree: Any, is_held: bool = False) -> list[bool]:
     """For each loose array, whether there is a list or dict above it."""
     if opened := open_container(tree):
+        _, children = opened
         is_held = is_held or isinstance(tree, list | dict)
-        return [flag for child in opened[1] for flag in _are_writable(child, is_held)]
+        return [flag for child in children for flag in _are_writable(child, is_held)]
     return [is_held] if _is_loose_array(tree) else []
 
 
-def refuse_unwritable(caller: str, obj: Any, layout: Layout) -> None:
+def refuse_unwritable(caller: str, obj: Any, flat: Flat) -> None:
     flags = _are_writable(obj)
-    if stuck := [layout.paths[index] or "the root" for index, ok in enumerate(flags) if not ok]:
+    if stuck := [flat.layout.paths[i] or "the root" for i, ok in enumerate(flags) if not ok]:
         raise BadValueError(
             f"{caller} works in place, and cannot replace the arrays at {abridge(stuck)}.\n"
             "Hold them in a module, a list or a dict."
@@ -64,21 +60,16 @@ def refuse_unwritable(caller: str, obj: Any, layout: Layout) -> None:
 
 def write_arrays(obj: Any, flat: Flat, arrays: Mapping[int, Any]) -> Any:
     """Write `arrays`, by index. Gives `obj`, or a new root if that could not take them."""
-    slots = flat.slots()
-    held = {index: slot for index in arrays if (slot := slots[index]) is not None}
-    write_slots(held.values(), [arrays[index] for index in held])
+    flat.write({index: x for index, x in arrays.items() if not flat.slots[index].is_loose})
     return _with_loose(obj, (arrays.get(index, old) for index, old in enumerate(flat.arrays)))
 
 
 def _with_loose(tree: Any, arrays: Iterator[Any]) -> Any:
-    opened = open_container(tree)
-    if opened is None:
-        return next(arrays) if _is_loose_array(tree) else tree
-    form, children = opened
-    new = [_with_loose(child, arrays) for child in children]
-    if all(after is before for after, before in zip(new, children, strict=True)):
+    if _is_loose_array(tree):
+        return next(arrays)
+    rebuilt = map_children(lambda _, child: _with_loose(child, arrays), tree)
+    if rebuilt is tree:
         return tree
-    rebuilt = close_container(form, new)
     if isinstance(tree, dict):
         tree.update(rebuilt)
     elif isinstance(tree, list):

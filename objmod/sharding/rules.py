@@ -6,12 +6,11 @@ from typing import Any, TypeAlias
 from jax.sharding import Mesh, PartitionSpec
 
 from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.filters import first_matches, predicate, select
-from objmod.core.graph import Flat, describe
-from objmod.core.paths import Layout
-from objmod.core.traces import EAGER, current_trace
+from objmod.core.filters import first_matches, matcher, select
+from objmod.core.graph import Flat
+from objmod.core.jax_internals import EAGER, current_trace
+from objmod.core.messages import describe, listing
 from objmod.sharding.optimizers import NO_MODEL, parameters_followed
-from objmod.sharding.placement import listing
 from objmod.transforms.shard_map import misfit
 
 Rules: TypeAlias = Mapping[Any, PartitionSpec]
@@ -38,12 +37,12 @@ def check_arguments(caller: str, mesh: Any, rules: Any) -> None:
             )
 
 
-def specs_for(flat: Flat, layout: Layout, mesh: Mesh, rules: Rules) -> list[PartitionSpec]:
+def specs_for(flat: Flat, mesh: Mesh, rules: Rules) -> list[PartitionSpec]:
     """The spec of each array, by index. Raises, listing all that cannot be so placed."""
-    specs = _choose(flat, layout, rules)
+    specs = _choose(flat, rules)
     problems = [
-        f"{layout.paths[index]}: {specs[index]} for {describe(flat.arrays[index])} {reason}"
-        for index in layout.order
+        f"{flat.layout.paths[index]}: {specs[index]} for {describe(flat.arrays[index])} {reason}"
+        for index in flat.layout.order
         if (reason := misfit(flat.arrays[index], specs[index], mesh))
     ]
     if problems:
@@ -53,17 +52,17 @@ def specs_for(flat: Flat, layout: Layout, mesh: Mesh, rules: Rules) -> list[Part
     return specs
 
 
-def _choose(flat: Flat, layout: Layout, rules: Rules) -> list[PartitionSpec]:
+def _choose(flat: Flat, rules: Rules) -> list[PartitionSpec]:
     arrays = flat.arrays
-    followed = parameters_followed(flat, layout)
+    followed = parameters_followed(flat)
     if NO_MODEL in followed.values():
-        _refuse_rules_for_absent_model(flat, layout, rules)
+        _refuse_rules_for_absent_model(flat, rules)
     # An optimizer's array needs no rule of its own.
-    filters = [*rules, lambda path, _: layout.find(path) in followed]
-    chosen = first_matches(filters, layout, arrays)
+    filters = [*rules, lambda path, _: flat.layout.find(path) in followed]
+    chosen = first_matches(filters, flat)
     choices = [*rules.values(), _WHOLE]
     specs = [choices[i] if x.ndim else _WHOLE for i, x in zip(chosen, arrays, strict=True)]
-    also_matches = [predicate(filter, layout, arrays) for filter in [*rules, ...]]
+    also_matches = [matcher(filter, flat) for filter in [*rules, ...]]
     for index, param in followed.items():
         if param is None:
             specs[index] = _WHOLE
@@ -72,9 +71,9 @@ def _choose(flat: Flat, layout: Layout, rules: Rules) -> list[PartitionSpec]:
     return specs
 
 
-def _refuse_rules_for_absent_model(flat: Flat, layout: Layout, rules: Rules) -> None:
+def _refuse_rules_for_absent_model(flat: Flat, rules: Rules) -> None:
     for filter in rules:
-        if not select(filter, layout, flat.arrays):
+        if not select(filter, flat):
             raise BadValueError(
                 f"The rule for {describe(filter)} matches nothing, and an optimizer is here "
                 "without the model that its state should follow.\nPass both, as in "

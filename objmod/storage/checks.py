@@ -4,14 +4,13 @@ import os
 from typing import Any
 
 from objmod.core.errors import BadTypeError, CheckpointError
-from objmod.core.filters import abridge
-from objmod.core.graph import Flat, describe
-from objmod.core.paths import Layout, survey
-from objmod.core.traces import EAGER, current_trace
+from objmod.core.graph import Flat, survey
+from objmod.core.jax_internals import EAGER, current_trace
+from objmod.core.messages import abridge, describe
 from objmod.transforms.lazy import Lazy
 
 
-def checked_survey(verb: str, path: Any, obj: Any) -> tuple[Flat, Layout]:
+def checked_survey(verb: str, path: Any, obj: Any) -> Flat:
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(
             f"om.{verb} takes a path first, not {describe(path)}.\nWrite om.{verb}(path, model)."
@@ -21,7 +20,7 @@ def checked_survey(verb: str, path: Any, obj: Any) -> tuple[Flat, Layout]:
             f"om.{verb} was called inside a transform, where it would run only while tracing.\n"
             "Call it outside, between steps."
         )
-    flat, layout = survey(obj)
+    flat = survey(obj)
     if not flat.modules and not flat.arrays:
         raise BadTypeError(
             f"om.{verb} found no module or array in {describe(obj)}.\n"
@@ -29,7 +28,7 @@ def checked_survey(verb: str, path: Any, obj: Any) -> tuple[Flat, Layout]:
         )
     unbuilt = [
         name or "the root"
-        for node, name in layout.module_paths.items()
+        for node, name in flat.layout.module_paths.items()
         if isinstance(module := flat.modules[node], Lazy) and module.layer is None
     ]
     if unbuilt:
@@ -37,4 +36,4 @@ def checked_survey(verb: str, path: Any, obj: Any) -> tuple[Flat, Layout]:
             f"om.{verb} needs every Lazy layer built, and these are not: {abridge(unbuilt)}.\n"
             "Call om.materialize(model, *example_inputs) first."
         )
-    return flat, layout
+    return flat

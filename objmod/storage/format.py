@@ -81,7 +81,7 @@ def _packed(array: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class StoredArray:
     """An array in an open file, not yet read."""
 
     file: BinaryIO
@@ -107,7 +107,7 @@ class Entry:
         return raw.view(self.dtype).reshape(self.shape)
 
 
-def entries_of(file: BinaryIO) -> dict[str, Entry]:
+def entries_of(file: BinaryIO) -> dict[str, StoredArray]:
     """What the header of `file` lists. Raises unless the file is whole and of a known version."""
     try:
         # safetensors checks every size and offset, but cannot read float8 into NumPy.
@@ -132,7 +132,7 @@ def _check_version(file: BinaryIO, version: str) -> None:
         )
 
 
-def _entry(file: BinaryIO, offset: int, name: str, info: Any, impl: str | None) -> Entry:
+def _entry(file: BinaryIO, offset: int, name: str, info: Any, impl: str | None) -> StoredArray:
     (begin, end), shape = info["data_offsets"], tuple(info["shape"])
     if info["dtype"] not in _DTYPES:
         raise CheckpointError(
@@ -140,11 +140,11 @@ def _entry(file: BinaryIO, offset: int, name: str, info: Any, impl: str | None) 
             "Write the file again with another dtype. Nothing was changed."
         )
     if impl is None:
-        return Entry(file, offset + begin, end - begin, shape, _DTYPES[info["dtype"]])
+        return StoredArray(file, offset + begin, end - begin, shape, _DTYPES[info["dtype"]])
     dtype = jax.random.key_dtype(impl)
     if info["dtype"] != "U32" or shape != _key_data_shape(shape[:-1], dtype):
         raise ValueError(f"{name} is not the data of {impl} keys")
-    return Entry(file, offset + begin, end - begin, shape[:-1], dtype, impl)
+    return StoredArray(file, offset + begin, end - begin, shape[:-1], dtype, impl)
 
 
 def _key_data_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, ...]:

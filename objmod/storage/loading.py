@@ -11,12 +11,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from objmod.core.errors import BadTypeError, CheckpointError
-from objmod.core.graph import Flat, describe
-from objmod.core.paths import Layout
+from objmod.core.graph import Flat
+from objmod.core.messages import describe, listing
 from objmod.core.tree import is_array
-from objmod.sharding.placement import is_key, listing, put, refuse_unwritable, write_arrays
+from objmod.sharding.placement import is_key, put, refuse_unwritable, write_arrays
 from objmod.storage.checks import checked_survey
-from objmod.storage.format import Entry, entries_of
+from objmod.storage.format import StoredArray, entries_of
 
 T = TypeVar("T")
 Convert: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -45,19 +45,20 @@ def load(
         CheckpointError: If the file cannot be read or does not fit. Nothing is changed. If there
             is no file, the error is also a `FileNotFoundError`.
     """
-    flat, layout = checked_survey("load", path, obj)
-    refuse_unwritable("om.load", obj, layout)
+    flat = checked_survey("load", path, obj)
+    paths = flat.layout.paths
+    refuse_unwritable("om.load", obj, flat)
     with _open(path) as file:
         entries: dict[str, Any] = entries_of(file)
         if convert is not None:
             entries = _converted(convert, entries)
-        names, problems = _match(entries, flat, layout)
+        names, problems = _match(entries, flat)
         if problems:
             skipped = [array for index, array in enumerate(flat.arrays) if index not in names]
             _report(file.name, problems, skipped, strict)
         # One at a time, so that the host holds no more than one array that the devices also do.
         arrays = {
-            index: _placed(_value(entries.pop(name)), flat.arrays[index], layout.paths[index])
+            index: _placed(_value(entries.pop(name)), flat.arrays[index], paths[index])
             for index, name in names.items()
         }
     write_arrays(obj, flat, arrays)
@@ -88,7 +89,7 @@ def _report(file: str, problems: list[str], skipped: list[Any], strict: bool) ->
     raise CheckpointError(listing(f"{file} does not fit:", problems, advice))
 
 
-def _converted(convert: Convert, entries: dict[str, Entry]) -> dict[str, Any]:
+def _converted(convert: Convert, entries: dict[str, StoredArray]) -> dict[str, Any]:
     if not callable(convert):
         raise BadTypeError(
             f"om.load's `convert` must be a function, not {describe(convert)}.\n"
@@ -112,13 +113,14 @@ def _converted(convert: Convert, entries: dict[str, Entry]) -> dict[str, Any]:
 
 def _value(entry: Any) -> Any:
     """An entry's array, in memory that nothing else will write to."""
-    if isinstance(entry, Entry):
+    if isinstance(entry, StoredArray):
         return entry.read()
     return jnp.copy(entry) if isinstance(entry, jax.Array) else np.array(entry, order="C")
 
 
-def _match(entries: dict[str, Any], flat: Flat, layout: Layout) -> tuple[dict[int, str], list[str]]:
+def _match(entries: dict[str, Any], flat: Flat) -> tuple[dict[int, str], list[str]]:
     """The name of the entry to load for each array index, and all that does not fit."""
+    layout = flat.layout
     given: dict[int | None, list[str]] = {}
     for name in entries:
         given.setdefault(layout.find(name), []).append(name)

@@ -8,9 +8,8 @@ import jax
 from safetensors import SafetensorError
 
 from objmod.core.errors import CheckpointError
-from objmod.core.filters import abridge
+from objmod.core.messages import abridge, listing
 from objmod.core.tree import join
-from objmod.sharding.placement import listing
 from objmod.storage import format
 from objmod.storage.atomic import replacing
 from objmod.storage.checks import checked_survey
@@ -29,8 +28,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
     Raises:
         CheckpointError: If an array cannot be stored, or the file cannot be written.
     """
-    flat, layout = checked_survey("save", path, obj)
-    arrays = {layout.paths[index]: flat.arrays[index] for index in layout.order}
+    flat = checked_survey("save", path, obj)
+    arrays = flat.by_path(flat.layout.order)
     if spanning := [name for name, x in arrays.items() if _spans_processes(x)]:
         raise CheckpointError(
             f"om.save writes from one process, and these arrays span several: {abridge(spanning)}."

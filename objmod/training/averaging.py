@@ -9,8 +9,9 @@ from jaxtyping import Array, Inexact, Int
 
 from objmod.core.errors import BadValueError
 from objmod.core.fields import buffer
-from objmod.core.filters import Filter, abridge, nothing_matched
+from objmod.core.filters import Filter
 from objmod.core.kinds import Param, is_inexact
+from objmod.core.messages import abridge, nothing_matched
 from objmod.core.module import Module
 from objmod.core.state import State, clone, state, update
 

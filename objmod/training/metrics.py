@@ -9,10 +9,9 @@ from jaxtyping import Array, ArrayLike, Float
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.fields import buffer
-from objmod.core.graph import describe
+from objmod.core.messages import describe
 from objmod.core.module import Module
-from objmod.core.scope import Scope
-from objmod.lifting.lift import call_in
+from objmod.lifting.lift import atomically
 
 
 class Mean(Module):
@@ -170,7 +169,7 @@ class Collection(Module):
                 arguments = given if isinstance(given, tuple) else (given,)
                 self.metrics[name].update(*arguments, **options)
 
-        call_in(Scope(), update_each)
+        atomically(update_each)
 
     def compute(self) -> dict[str, Any]:
         """Each metric's value, by name."""

@@ -12,12 +12,13 @@ from jaxtyping import Array, Int, Shaped
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.fields import field
-from objmod.core.filters import Filter, abridge, nothing_matched, select
-from objmod.core.graph import describe, flatten, slot_writes
+from objmod.core.filters import Filter, select
+from objmod.core.graph import flatten_unchecked, survey
 from objmod.core.kinds import OptState, Param, is_inexact
+from objmod.core.layout import Layout
+from objmod.core.messages import abridge, describe, listing, nothing_matched
 from objmod.core.module import Module
-from objmod.core.paths import layout_of, survey
-from objmod.core.scope import writable_fields, write_all
+from objmod.core.scope import writable_fields
 from objmod.core.state import State
 
 
@@ -47,11 +48,10 @@ class Optimizer(Module):
                 f"om.Optimizer takes an optax transformation second, not {describe(tx)}.\n"
                 "Write om.Optimizer(model, optax.adam(1e-3))."
             )
-        flat, layout = survey(model)
-        chosen = select(wrt, layout, flat.arrays)
-        if not chosen:
-            raise nothing_matched("om.Optimizer's wrt", wrt, layout.ordered_paths)
-        params = {layout.paths[index]: flat.arrays[index] for index in chosen}
+        flat = survey(model)
+        params = flat.by_path(select(wrt, flat))
+        if not params:
+            raise nothing_matched("om.Optimizer's wrt", wrt, flat.layout.ordered_paths)
         _warn_of_false_ties(params)
         self.step = jnp.zeros((), jnp.int32)
         self.wrt = wrt
@@ -68,8 +68,9 @@ class Optimizer(Module):
             grads: A gradient module, or a dict like `om.state(model, wrt)`.
             **extra: Passed to the transformation's `update`. Gradient modules become dicts.
         """
-        flat, layout = survey(model)
-        trained = {layout.paths[index]: index for index in select(self.wrt, layout, flat.arrays)}
+        flat = survey(model)
+        layout = flat.layout
+        trained = {layout.paths[index]: index for index in select(self.wrt, flat)}
         known = set(self._paths)
         new = [path for path in trained if path not in known]
         gone = [path for path in self._paths if path not in layout.index_of]
@@ -80,8 +81,7 @@ class Optimizer(Module):
             )
         params = {path: flat.arrays[layout.index_of[path]] for path in self._paths}
         active = {path: index for path, index in trained.items() if index not in layout.frozen}
-        slots = flat.slots()
-        if loose := [path for path, index in active.items() if slots[index] is None]:
+        if loose := [path for path, index in active.items() if flat.slots[index].is_loose]:
             raise BadValueError(
                 f"{abridge(loose)} is not inside a module, so it cannot be updated in place.\n"
                 "Hold it in an om.Shared."
@@ -90,7 +90,7 @@ class Optimizer(Module):
         def as_state(gradient: Any) -> State:
             return _gradients(gradient, params, active, layout)
 
-        extra = {k: as_state(v) if flatten(v).modules else v for k, v in extra.items()}
+        extra = {k: as_state(v) if flatten_unchecked(v).modules else v for k, v in extra.items()}
         before = self._structure.unflatten(
             [self.state[path] for path in _paths_of(self._structure)]
         )
@@ -107,10 +107,8 @@ class Optimizer(Module):
             state |= {
                 path: self.state[path] for path in _paths_for(after, idle) if path in self.state
             }
-        targets = [slot for index in active.values() if (slot := slots[index])]
-        writes = slot_writes(targets, [_placed_like(stepped[p], params[p]) for p in active])
         writable_fields(self, "step")  # if this raises, the model must not have moved
-        write_all(writes)
+        flat.write({index: _placed_like(stepped[p], params[p]) for p, index in active.items()})
         self.step, self.state, self._structure = self.step + 1, state, structure
 
 
@@ -146,9 +144,9 @@ def _paths_for(opt_state: Any, params: set[str]) -> list[str]:
     return [_name(path) for path in paths if any(getattr(k, "key", None) in params for k in path)]
 
 
-def _gradients(grads: Any, params: State, active: Mapping[str, int], layout: Any) -> State:
-    flat = flatten(grads)
-    found = dict(zip(layout_of(flat.graph).paths, flat.arrays, strict=True))
+def _gradients(grads: Any, params: State, active: Mapping[str, int], layout: Layout) -> State:
+    flat = flatten_unchecked(grads)
+    found = flat.by_path(range(len(flat.arrays)))
     problems = [f"{path}: not in the model" for path in found if layout.find(path) is None]
     for path in active:
         if path not in found and is_inexact(params[path]):
@@ -157,7 +155,7 @@ def _gradients(grads: Any, params: State, active: Mapping[str, int], layout: Any
             problems.append(f"{path}: {describe(found[path])} for {describe(params[path])}")
     if problems:
         advice = "Take the gradient of this model, with the optimizer's `wrt`. Nothing was changed."
-        raise BadValueError("\n  ".join(["The gradients do not fit:", *problems]) + f"\n{advice}")
+        raise BadValueError(listing("The gradients do not fit:", problems, advice))
     return {
         path: found[path] if path in active and path in found else jnp.zeros_like(param)
         for path, param in params.items()

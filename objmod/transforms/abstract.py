@@ -6,9 +6,9 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 
 from objmod.core.graph import flatten, unflatten
-from objmod.core.scope import Scope
-from objmod.lifting.lift import Finished, finish
-from objmod.lifting.staging import replay, stage_call
+from objmod.core.jax_internals import replay
+from objmod.lifting.lift import LiftedCall
+from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.wrapper import wrap
 
@@ -23,19 +23,19 @@ def filter_eval_shape(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     Every module in the result is such an abstract copy, even one that already existed.
     """
 
-    def copy_result(scope: Scope, result: Any) -> Finished:
+    def copy_result(call: LiftedCall, result: Any) -> list[Any]:
         flat = flatten(result)
-        flat.refuse_hidden()
-        return finish(scope, unflatten(flat.graph, flat.arrays))
+        return call.finish(flat.rebuild(flat.arrays))
 
-    staged, _ = stage_call(fn, args, kwargs, copy_result)
-    return unflatten(staged.outcome.graph, staged.shapes, staged.outcome.kept)[0]
+    staged = StagedCall.of(fn, args, kwargs, copy_result).stage()
+    result, _ = unflatten(staged.outcome.graph, staged.shapes, staged.outcome.kept)
+    return result
 
 
 def _make_jaxpr(fn: Any, args: Any, kwargs: Any) -> Any:
-    staged, arrays = stage_call(fn, args, kwargs)
+    staged = StagedCall.of(fn, args, kwargs).stage()
     traced = jax.make_jaxpr(lambda *inputs: replay(staged.jaxpr, *inputs, *staged.constants))
-    return traced(*arrays, *staged.values)
+    return traced(*staged.inputs, *staged.values)
 
 
 @overload

@@ -11,12 +11,12 @@ import jax
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.filters import Filter
-from objmod.core.graph import describe
 from objmod.core.kinds import Param
-from objmod.core.scope import Scope, local
+from objmod.core.messages import describe
+from objmod.core.scope import local
 from objmod.core.tree import is_array
 from objmod.lifting.derivatives import Differentiable
-from objmod.lifting.lift import call_in
+from objmod.lifting.lift import atomically
 from objmod.lifting.tangents import Template
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.wrapper import wrap
@@ -27,12 +27,16 @@ ArgNums = int | Sequence[int]
 
 
 def _scoped(run: Callable[P, R]) -> Callable[P, R]:
-    """A backward rule runs after the function, and must not find JAX's caches stale either."""
+    """Keep a scope open until the backward pass is over.
+
+    A custom backward rule runs after the function has returned, and may read a module through a
+    trace that JAX caches. Outside every scope, no token would keep that trace from going stale.
+    """
 
     @functools.wraps(run)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
         call = functools.partial(run, *args, **kwargs)
-        return call() if local.scope else call_in(Scope(), call)
+        return call() if local.scope else atomically(call)
 
     return scoped
 
@@ -76,7 +80,7 @@ def _value_and_grad(
     call = _differentiable(fn, args, kwargs, argnums, has_aux)
     primals = call.choose(wrt)
     gradients, arrays = jax.grad(lambda xs: call.run(xs, _scalar), has_aux=True)(primals)
-    value, aux = call.outcome.commit(arrays)
+    value, aux = call.commit(arrays)
     return (value, aux) if has_aux else value, _gradient(call, gradients, argnums)
 
 
@@ -93,8 +97,8 @@ def _jacobian(
     primals = call.choose(wrt)
     if not primals:
         raise BadValueError("A Jacobian needs an array to differentiate, and every one is frozen.")
-    rows, arrays = mode(call.run_for_arrays, has_aux=True)(primals)
-    _, aux = call.outcome.commit(arrays)
+    rows, arrays = mode(call.run, has_aux=True)(primals)
+    _, aux = call.commit(arrays)
     jacobian = call.output.filled({i: _gradient(call, row, argnums) for i, row in rows.items()})
     return (jacobian, aux) if has_aux else jacobian
 
@@ -214,8 +218,8 @@ def filter_vjp(
     Writes happen now, and not when the pullback is called. `None` in a cotangent is zero.
     """
     call = Differentiable(fn, primals, has_aux)
-    _, pullback, arrays = jax.vjp(call.run_for_arrays, call.choose(wrt), has_aux=True)
-    output, aux = call.outcome.commit(arrays)
+    _, pullback, arrays = jax.vjp(call.run, call.choose(wrt), has_aux=True)
+    output, aux = call.commit(arrays)
     pull_back = functools.partial(_pull_back, call.input, call.output, tuple(call.indices))
     pullback = jax.tree_util.Partial(pull_back, pullback)
     return (output, pullback, aux) if has_aux else (output, pullback)
@@ -241,7 +245,7 @@ def filter_jvp(
     given = call.input.read(tuple(tangents), "tangents")
     call.indices = list(given)
     chosen = [call.flat.arrays[index] for index in given]
-    _, pushed, arrays = jax.jvp(call.run_for_arrays, (chosen,), ([*given.values()],), has_aux=True)
-    output, aux = call.outcome.commit(arrays)
+    _, pushed, arrays = jax.jvp(call.run, (chosen,), ([*given.values()],), has_aux=True)
+    output, aux = call.commit(arrays)
     tangent = call.output.filled(pushed)
     return (output, tangent, aux) if has_aux else (output, tangent)

@@ -8,12 +8,13 @@ import jax
 from jaxtyping import Array, Bool, Int
 
 from objmod.core.errors import BadValueError, StructureError
-from objmod.core.graph import flatten, unflatten
-from objmod.core.paths import first_difference, outline, refuse_escaped_closures
-from objmod.core.scope import Scope
-from objmod.lifting.lift import Finished, finish, is_outside, refuse_reshaping
+from objmod.core.graph import Flat
+from objmod.core.jax_internals import retyped, varying_axes
+from objmod.core.outlines import Difference, first_difference
+from objmod.lifting.changes import refuse_reshaping
+from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
-from objmod.lifting.staging import stage
+from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.values import (
     common_dtype,
@@ -22,7 +23,6 @@ from objmod.lifting.values import (
     numbers_to_arrays,
     vary,
     vary_with,
-    varying_axes,
 )
 
 R = TypeVar("R")
@@ -43,47 +43,46 @@ def _choose(
 
 
 def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any) -> Any:
-    flat = flatten(operands, keep=lambda _: True)
-    results: list[Any] = []  # each branch's, flattened, with types in the place of arrays
+    def conclude(call: LiftedCall, result: Any) -> list[Any]:
+        refuse_reshaping(call.scope, transform)
+        result = numbers_to_arrays(result)
+        if stages:
+            result = in_order_of(stages[0].outcome.result_skeleton, result)
+        return call.finish(result)
 
-    def body(fn: Any, scope: Scope, arrays: list[Any]) -> Finished:
-        result = numbers_to_arrays(fn(*unflatten(flat.graph, arrays, flat.kept)))
-        refuse_reshaping(scope, transform)
-        if results:
-            result = in_order_of(results[0].graph.key[0], result)
-        found = flatten(result, keep=lambda module: is_outside(scope, module))
-        results.append(found._replace(arrays=[*map(jax.typeof, found.arrays)], modules=[]))
-        return finish(scope, result)
-
-    in_types = [*map(jax.typeof, flat.arrays)]
-    stages = [stage(functools.partial(body, fn), in_types) for fn in fns]
-    types = functools.reduce(functools.partial(_agree, transform), results).arrays
-    refuse_escaped_closures(results[0].graph)
+    stages: list[StagedCall] = []
+    for fn in fns:
+        stages.append(StagedCall.of(fn, operands, {}, conclude).stage())
+    result = functools.reduce(functools.partial(_agree, transform), map(_result_types, stages))
+    stages[0].outcome.refuse_escaped_closures()
     linked = Linked(stages, list(fns), operands)
     varying = {number: varying_axes(jax.typeof(linked.env[number])) for number in linked.written}
     for program, staged in zip(linked.programs, stages, strict=True):
-        for number, aval in zip(program.writes, staged.out_types[len(types) :], strict=True):
+        for number, (_, aval) in zip(program.writes, staged.update_types(), strict=True):
             varying[number] |= varying_axes(aval)
-    options = transform == "filter_cond", linked.written, tuple(types), tuple(varying.values())
-    outputs = linked.run(_choose, options, selector, flat.arrays)
+    options = transform == "filter_cond", linked.written, tuple(result.arrays), (*varying.values(),)
+    outputs = linked.run(_choose, options, selector, stages[0].inputs)
     arrays, updates = vary_with(outputs, jax.typeof(selector))
     linked.commit(dict(zip(linked.written, updates, strict=True)))
-    return unflatten(results[0].graph, arrays, results[0].kept)
+    value, _ = result.rebuild(arrays)
+    return value
 
 
-def _agree(transform: str, first: Any, second: Any) -> Any:
+def _result_types(staged: StagedCall) -> Flat:
+    """A branch's pair (result, patches), with types in the place of arrays."""
+    graph, kept, _, updated = staged.outcome
+    return Flat(graph, staged.out_types[: len(staged.out_types) - len(updated)], [], kept)
+
+
+def _agree(transform: str, first: Flat, second: Flat) -> Flat:
     """The result that covers two branches' results."""
-    if first.graph == second.graph and [*map(id, first.kept)] == [*map(id, second.kept)]:
-        pairs = list(zip(first.arrays, second.arrays, strict=True))
-        first = first._replace(arrays=[_widen(a, b) for a, b in pairs])
-        second = second._replace(arrays=[_widen(b, a) for a, b in pairs])
-        if first.arrays == second.arrays or not first_difference(outline(first), outline(second)):
+    if first.is_like(second):
+        widened = first.with_arrays(map(_widen, first.arrays, second.arrays))
+        first, second = widened, second.with_arrays(map(_widen, second.arrays, first.arrays))
+        if first.arrays == second.arrays or not first_difference(first, second):
             return first
-    path, one, other = first_difference(outline(first), outline(second)) or (
-        "",
-        "one type",
-        "another",
-    )
+    path, one, other = first_difference(first, second) or Difference()
+    _, _, path = path.partition(".")  # from the result, not from the pair
     raise StructureError(
         f"The branches of {transform} return {one} and {other}{f' at {path}' * bool(path)}.\n"
         "Return the same structure, shapes and dtypes, and the same existing modules, from each."
@@ -91,12 +90,10 @@ def _agree(transform: str, first: Any, second: Any) -> Any:
 
 
 def _widen(aval: Any, other: Any) -> Any:
-    dtype = common_dtype(aval, other)
-    if dtype is None:
+    if (dtype := common_dtype(aval, other)) is None:
         return aval
-    axes = aval.manual_axis_type.update(varying=varying_axes(aval) | varying_axes(other))
-    weak_type = aval.weak_type and other.weak_type
-    return aval.update(dtype=dtype, weak_type=weak_type, manual_axis_type=axes)
+    varying = varying_axes(aval) | varying_axes(other)
+    return retyped(aval, dtype, aval.weak_type and other.weak_type, varying)
 
 
 @explained

@@ -6,9 +6,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from objmod.core.graph import flatten, unflatten
-from objmod.core.scope import Scope
-from objmod.lifting.lift import Outcome, finish
+from objmod.lifting.lift import LiftedCall
 from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
@@ -16,19 +14,13 @@ R = TypeVar("R")
 
 
 def _checkpoint(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
-    flat = flatten((args, kwargs), keep=lambda _: True)
-    scope = Scope()
-    outcomes: list[Outcome] = []
+    call = LiftedCall.of(fn, args, kwargs)
 
-    def checkpointed(arrays: list[Any]) -> list[Any]:
-        with scope:
-            args, kwargs = unflatten(flat.graph, arrays, flat.kept)
-            finished = finish(scope, fn(*args, **kwargs))
-        outcomes.append(finished.outcome)
-        return finished.arrays
+    def checkpointed(arrays: list[Any]) -> list[Any]:  # new each time, so JAX cannot reuse a trace
+        return call.run(arrays)
 
-    arrays = jax.checkpoint(checkpointed, **options)(flat.arrays)
-    return outcomes[0].commit([*map(jnp.asarray, arrays)])  # a constant comes back as NumPy
+    arrays = jax.checkpoint(checkpointed, **options)(call.inputs)
+    return call.commit([*map(jnp.asarray, arrays)])  # a constant comes back as NumPy
 
 
 @overload

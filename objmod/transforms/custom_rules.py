@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from objmod.core.errors import BadTypeError, StructureError
-from objmod.core.graph import Flat, GraphDef, describe, flatten, unflatten
+from objmod.core.graph import Flat, GraphDef, flatten, flatten_unchecked, unflatten
 from objmod.core.kinds import is_inexact
+from objmod.core.messages import as_tuple
 from objmod.core.node import Fields, Node
-from objmod.core.paths import refuse_escaped
 from objmod.core.scope import Scope
-from objmod.lifting.lift import refuse_writes
+from objmod.lifting.changes import refuse_writes
 from objmod.lifting.tangents import Template
 from objmod.lifting.values import numbers_to_arrays
 from objmod.lifting.wrapper import Transformed, wrap
@@ -35,7 +35,6 @@ class _Packed(NamedTuple):
 
 def _pack(obj: Any) -> _Packed:
     flat = flatten(obj)
-    flat.refuse_hidden()
     return _Packed(flat.graph, flat.arrays)
 
 
@@ -54,7 +53,7 @@ class _RuleScope(Scope):
 
 def _run_rule(rule: Any, arguments: Any, take: Callable[[Any, set[int]], Any]) -> Any:
     """`take(rule(*arguments), ids of the modules given)`, with writes and closures refused."""
-    with _RuleScope(flatten(arguments).modules) as scope:
+    with _RuleScope(flatten_unchecked(arguments).modules) as scope:
         taken = take(rule(*arguments), scope.given)
         fix = "Write to it outside, before or after the call."
         refuse_writes(scope, "in a function or rule with a custom derivative", fix, lambda _: False)
@@ -62,19 +61,13 @@ def _run_rule(rule: Any, arguments: Any, take: Callable[[Any, set[int]], Any]) -
 
 
 def _output(output: Any, given: set[int]) -> _Packed:
-    for module in flatten(output).modules:
+    for module in flatten_unchecked(output).modules:
         if id(module) in given:
             raise StructureError(
                 f"A function with a custom derivative returned the {type(module).__name__} that "
                 "it was given, whose arrays would bypass the rule.\nReturn om.clone(module)."
             )
     return _pack(numbers_to_arrays(output, (float, complex)))
-
-
-def _pair(result: Any, expected: str) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise BadTypeError(f"A custom rule returned {describe(result)}. Return {expected}.")
-    return result[0], result[1]
 
 
 def _arguments(fn: Any, args: Any, kwargs: Any, rules: Any, define: str) -> Flat:
@@ -87,10 +80,7 @@ def _arguments(fn: Any, args: Any, kwargs: Any, rules: Any, define: str) -> Flat
             f"A rule takes positional arguments, so {', '.join(bound.kwargs)} cannot be "
             "keyword-only.\nMake it positional, or bind it with functools.partial."
         )
-    flat = flatten(numbers_to_arrays(bound.args, (float, complex)))
-    flat.refuse_hidden()
-    refuse_escaped(flat)
-    return flat
+    return flatten(numbers_to_arrays(bound.args, (float, complex)))
 
 
 def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
@@ -102,30 +92,28 @@ def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
     def primal(arrays: list[Any]) -> _Packed:
         return _run_rule(fn, unflatten(graph, arrays), _output)
 
+    forward_rule, backward_rule = rules
+
     def forward(arrays: list[Any]) -> Any:
         def take(result: Any, given: set[int]) -> Any:
-            output, residuals = _pair(result, "(output, residuals)")
+            output, residuals = as_tuple(result, 2, "A custom rule", "Return (output, residuals).")
             return _output(output, given), _pack(residuals)
 
-        return _run_rule(rules[0], unflatten(graph, arrays), take)
+        return _run_rule(forward_rule, unflatten(graph, arrays), take)
 
     def backward(residuals: _Packed, cotangent: _Packed) -> Any:
         def take(gradients: Any, _: Any) -> list[Any]:
-            if not isinstance(gradients, tuple | list) or len(gradients) != len(parts):
-                raise BadTypeError(
-                    f"The backward rule returned {describe(gradients)}.\n"
-                    f"Return a tuple of {len(parts)}: a gradient, or None, for each argument."
-                )
+            fix = f"Return a tuple of {len(parts)}: a gradient, or None, for each argument."
+            gradients = as_tuple(gradients, len(parts), "The backward rule", fix)
             totals: list[Any] = [None] * count
             for position, (template, indices) in enumerate(parts):
-                for index, array in template.read(
-                    gradients[position], f"gradient {position}"
-                ).items():
+                found = template.read(gradients[position], f"gradient {position}")
+                for index, array in found.items():
                     total = totals[indices[index]]
                     totals[indices[index]] = array if total is None else total + array
             return totals
 
-        return (_run_rule(rules[1], (unflatten(*residuals), _tangent(cotangent)), take),)
+        return (_run_rule(backward_rule, (unflatten(*residuals), _tangent(cotangent)), take),)
 
     primal.defvjp(forward, backward)
     return unflatten(*primal(flat.arrays))
@@ -133,19 +121,15 @@ def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
 
 def _parts(flat: Flat) -> list[tuple[Template, list[int]]]:
     """For each argument, its template and where its arrays are among those of all arguments."""
-    arguments = unflatten(flat.graph, flat.arrays)
-    index_of = {slot.key: i for i, slot in enumerate(flatten(arguments).slots()) if slot}
-    loose = iter(range(len(flat.arrays)))
-    flats = [flatten(argument) for argument in arguments]
-    return [
-        (Template(part), [index_of[slot.key] if slot else next(loose) for slot in part.slots()])
-        for part in flats
-    ]
+    arguments = flat.rebuild(flat.arrays)
+    parts = [*map(flatten_unchecked, arguments)]
+    templates = [Template(part.graph, part.arrays) for part in parts]
+    return list(zip(templates, flatten_unchecked(arguments).indices_of(parts), strict=True))
 
 
 def _tangent(packed: _Packed) -> Any:
     arrays = {i: x for i, x in enumerate(packed.arrays) if is_inexact(x)}
-    return Template(Flat(packed.graph, packed.arrays, [], [])).filled(arrays)
+    return Template(*packed).filled(arrays)
 
 
 def _custom_jvp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
@@ -157,9 +141,9 @@ def _custom_jvp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
         return _run_rule(fn, unflatten(graph, arrays), _output)
 
     def take(result: Any, given: set[int]) -> Any:
-        output, tangent = _pair(result, "(output, tangent)")
+        output, tangent = as_tuple(result, 2, "A custom rule", "Return (output, tangent).")
         packed = _output(output, given)
-        template = Template(Flat(packed.graph, packed.arrays, [], []))
+        template = Template(*packed)
         found = template.with_zeros(template.read(tangent, "tangent"))
         tangents = [
             found[index] if index in found else np.zeros(array.shape, jax.float0)

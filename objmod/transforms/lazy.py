@@ -20,8 +20,8 @@ from objmod.core.rng import typed_key
 from objmod.core.scope import Scope
 from objmod.core.surgery import modules
 from objmod.core.tree import is_array, map_leaves
-from objmod.lifting.lift import call_in
-from objmod.lifting.staging import stage_call
+from objmod.lifting.lift import atomically
+from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
 from objmod.transforms.abstract import filter_eval_shape
 from objmod.transforms.vmap import filter_vmap
@@ -116,7 +116,7 @@ def materialize(fn: F, /, *example_inputs: Any, **options: Any) -> F:
         _current.run = run
         try:
             with run:
-                stage_call(fn, example_inputs, options)
+                StagedCall.of(fn, example_inputs, options).stage()
         finally:
             _current.run = outer
         lazies = [run.lazies[ticket] for ticket in run.shapes]
@@ -129,5 +129,5 @@ def materialize(fn: F, /, *example_inputs: Any, **options: Any) -> F:
         while dry_run_and_build():  # a built layer may hold lazy layers of its own
             pass
 
-    call_in(Scope(), build_all)
+    atomically(build_all)
     return fn

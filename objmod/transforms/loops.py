@@ -9,18 +9,19 @@ from typing import Any, TypeVar
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax.extend.core import mapped_aval
 from jaxtyping import Array, Int
 
 from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import Flat, describe, flatten
-from objmod.core.paths import layout_of, refuse_escaped
+from objmod.core.graph import Flat, flatten
+from objmod.core.jax_internals import slice_type
+from objmod.core.messages import as_tuple, describe, only_size
 from objmod.core.scope import Scope
 from objmod.core.tree import is_array, join
 from objmod.lifting.carry import Carry
-from objmod.lifting.lift import Finished, finish, stand_in
+from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
-from objmod.lifting.staging import stage
+from objmod.lifting.staging import StagedCall
+from objmod.lifting.stand_ins import stand_in
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.values import conform, numbers_to_arrays, vary_with
 
@@ -38,20 +39,15 @@ def _pick(env: Environment, numbers: Sequence[int]) -> Environment:
 
 def _length(xs: Flat, length: int | None) -> int:
     lengths = {} if length is None else {int(length): "length"}
-    for path, array in zip(layout_of(xs.graph).paths, xs.arrays, strict=True):
+    for path, array in zip(xs.layout.paths, xs.arrays, strict=True):
         if not array.shape:
             raise BadValueError(
                 f"{join('xs', path)} is {describe(array)}, which has no axis to scan over.\n"
                 "Stack it (build layers under om.filter_vmap), or reach it by closure."
             )
         lengths.setdefault(array.shape[0], join("xs", path))
-    if len(lengths) != 1:
-        found = ", ".join(f"{size} ({path})" for size, path in lengths.items())
-        raise BadValueError(
-            f"filter_scan needs one length, and found {found or 'none'}.\n"
-            "Give the arrays of xs equal leading axes, or pass `length` if there are none."
-        )
-    return next(iter(lengths))
+    fix = "Give the arrays of xs equal leading axes, or pass `length` if there are none."
+    return only_size(lengths, "filter_scan needs one length", fix)
 
 
 def _scan(programs: Sequence[Program], options: Any, env: Environment, init: Any, xs: Any) -> Any:
@@ -83,28 +79,22 @@ def filter_scan(
     """
     carry = Carry(init, "filter_scan")
     flat = flatten(xs)
-    flat.refuse_hidden()
-    refuse_escaped(flat)
     length = _length(flat, length)
 
     def body(scope: Scope, value: Any, slices: list[Any]) -> Any:
         result = fn(value, stand_in(scope, flat, dict(enumerate(slices)), "scanned over"))
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise BadTypeError(
-                f"The function of filter_scan returned {describe(result)}.\n"
-                "Return a pair (carry, y); y may be None."
-            )
-        return result
+        fix = "Return a pair (carry, y); y may be None."
+        return as_tuple(result, 2, "The function of filter_scan", fix)
 
-    staged = carry.stage_body(body, [mapped_aval(length, 0, jax.typeof(x)) for x in flat.arrays])
+    staged = carry.stage_body(body, [*map(slice_type, flat.arrays)])
     linked = Linked([staged], fn, (carry.init, xs))
     carried = tuple(number for number in linked.written if number in linked.env)
     stacked = tuple(number for number in linked.written if number not in linked.env)
     options = carried, stacked, length, reverse, unroll
     (final, written), (ys, layers) = linked.run(_scan, options, carry.arrays, flat.arrays)
     updates = [(written | layers)[number] for number in linked.programs[0].writes]
-    _, result = staged.outcome.commit([*final, *ys, *updates])
-    return carry.rebuild(final), result
+    _, result = staged.commit([*final, *ys, *updates])
+    return carry.flat.rebuild(final), result
 
 
 def _while(programs: Sequence[Program], written: Any, env: Environment, init: Any) -> Any:
@@ -116,10 +106,12 @@ def _while(programs: Sequence[Program], written: Any, env: Environment, init: An
         return go, carry, _pick(env, written)
 
     def step(state: Any) -> Any:
-        carry, after = body(state[1], env | state[2])
-        return _like(tested(_like(carry, state[1]), after), state)
+        _, carry, slots = state
+        following, after = body(carry, env | slots)
+        return _like(tested(_like(following, carry), after), state)
 
-    return jax.lax.while_loop(lambda state: state[0], step, tested(init, env))[1:]
+    _, final, slots = jax.lax.while_loop(lambda state: state[0], step, tested(init, env))
+    return final, slots
 
 
 @explained
@@ -128,21 +120,21 @@ def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], in
     carry = Carry(init, "filter_while_loop")
     body = carry.stage_body(lambda _, value, __: (body_fn(value), None), [])
 
-    def test(scope: Scope, arrays: list[Any]) -> Finished:
-        go = numbers_to_arrays(carry.call(scope, cond_fn, arrays))
+    def test(call: LiftedCall, arrays: list[Any]) -> list[Any]:
+        go = numbers_to_arrays(carry.call(call.scope, cond_fn, arrays))
         if not is_array(go) or go.shape or go.dtype != bool:
             raise BadTypeError(
                 f"The predicate of filter_while_loop returned {describe(go)}.\n"
                 "Return one boolean, such as `i < n` or `jnp.any(...)`."
             )
-        return finish(scope, go)
+        return call.finish(go)
 
-    predicate = stage(test, carry.types)
+    predicate = StagedCall(test).stage(carry.types)
     linked = Linked([predicate, body], (cond_fn, body_fn), carry.init)
     outputs = linked.run(_while, linked.written, carry.arrays)
     final, written = vary_with(outputs, predicate.out_types[0])
     linked.commit(written)
-    return carry.rebuild(final)
+    return carry.flat.rebuild(final)
 
 
 def _fori(
@@ -151,7 +143,8 @@ def _fori(
     written, known_bounds, index_type = options
 
     def step(index: Any, state: Any) -> Any:
-        carry, after = programs[0]([*state[0], conform(index, index_type)], env | state[1])
+        carry, slots = state
+        carry, after = programs[0]([*carry, conform(index, index_type)], env | slots)
         return _like((carry, _pick(after, written)), state)
 
     lower, upper = known_bounds or bounds
@@ -184,4 +177,4 @@ def filter_fori_loop(
     outputs = linked.run(_fori, options, carry.arrays, bounds if is_traced else None)
     final, written = vary_with(outputs, index_type)
     linked.commit(written)
-    return carry.rebuild(final)
+    return carry.flat.rebuild(final)

@@ -12,15 +12,16 @@ from jax.experimental.ode import odeint
 from jaxtyping import Array, ArrayLike, Float
 
 from objmod.core.errors import BadValueError, StructureError
-from objmod.core.graph import describe, flatten, storable, unflatten
+from objmod.core.graph import flatten, flatten_loose, unflatten
 from objmod.core.kinds import is_inexact
-from objmod.core.paths import layout_of
+from objmod.core.messages import describe
 from objmod.core.rng import Rng, fork
-from objmod.core.scope import Scope
+from objmod.core.slots import storable
 from objmod.core.tree import join
-from objmod.lifting.lift import Finished, finish, refuse_writes
+from objmod.lifting.changes import refuse_writes
+from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
-from objmod.lifting.staging import stage
+from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.values import conform, numbers_to_arrays
 
@@ -108,20 +109,19 @@ def filter_odeint(
     """
     times = _times(ts)
     state = flatten(numbers_to_arrays(y0))
-    state.refuse_hidden()
     initial = [storable(y) if is_inexact(y) else jnp.asarray(y, float) for y in state.arrays]
-    paths = layout_of(state.graph).paths
-    extra = flatten(args, keep=lambda _: True)
+    paths = state.layout.paths
+    extra = flatten_loose(args)
 
-    def body(scope: Scope, arrays: list[Any]) -> Finished:
+    def body(call: LiftedCall, arrays: list[Any]) -> list[Any]:
         y, (t, *others) = arrays[: len(initial)], arrays[len(initial) :]
         result = fn(unflatten(state.graph, y), t, *unflatten(extra.graph, others, extra.kept))
         place = "in the vector field of filter_odeint, which a solver calls any number of times"
         fix = "Make it part of the solved state y, or write to it outside the solve."
-        refuse_writes(scope, place, fix, lambda module: isinstance(module, Rng))
-        return finish(scope, _slopes(result, dict(zip(paths, y, strict=True))))
+        refuse_writes(call.scope, place, fix, lambda module: isinstance(module, Rng))
+        return call.finish(_slopes(result, dict(zip(paths, y, strict=True))))
 
-    staged = stage(body, [*map(jax.typeof, [*initial, times[0], *extra.arrays])])
+    staged = StagedCall(body).stage([*map(jax.typeof, [*initial, times[0], *extra.arrays])])
     linked = Linked([staged], fn, args)
     following = {}
     for number in linked.written:
@@ -134,7 +134,7 @@ def filter_odeint(
 
 def _slopes(result: Any, y: dict[str, Any]) -> list[Any]:
     flat = flatten(numbers_to_arrays(result))
-    slopes = dict(zip(layout_of(flat.graph).paths, flat.arrays, strict=True))
+    slopes = dict(zip(flat.layout.paths, flat.arrays, strict=True))
     for path in y | slopes:
         if path not in y or path not in slopes or y[path].shape != slopes[path].shape:
             was, now = (describe(side[path]) if path in side else "nothing" for side in (y, slopes))

@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
-import jax.core
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from objmod.core.errors import BadTypeError, BadValueError, MutationError
-from objmod.core.graph import Slot, describe
-from objmod.core.scope import Scope
+from objmod.core.jax_internals import replicated_type, varying_axes
+from objmod.core.messages import describe
+from objmod.core.slots import Slot
+from objmod.lifting.changes import where
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
-from objmod.lifting.lift import Finished, is_outside, where
+from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
-from objmod.lifting.staging import Staged, StagingScope, stage
-from objmod.lifting.values import varying_axes
+from objmod.lifting.staging import StagedCall, StagingScope
 from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
@@ -39,26 +39,25 @@ class _DeviceScope(LaneScope, StagingScope):
     check_vma = True
 
     def type_inside(self, array: Any) -> Any:
-        sharding = NamedSharding(self.mesh, _WHOLE)
-        return jax.core.ShapedArray(array.shape, array.dtype, sharding=sharding)
+        return replicated_type(array, self.mesh)
 
-    def placement(self, entry: Any) -> Any:
-        if entry is not None and not isinstance(entry, PartitionSpec):
+    def placement(self, given: Any) -> Any:
+        if given is not None and not isinstance(given, PartitionSpec):
             raise BadTypeError(
-                f"{describe(entry)} is not a spec.\nUse a jax.P(...), None, or for a module "
+                f"{describe(given)} is not a spec.\nUse a jax.P(...), None, or for a module "
                 "a dict such as {'*.weight': jax.P('model'), ...: jax.P()}."
             )
-        return entry if _mesh_axes(entry) else None
+        return given if _mesh_axes(given) else None
 
     def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
         everywhere = set(self.mesh.axis_names)
         varying = [varying_axes(jax.typeof(x)) if self.check_vma else everywhere for x in arrays]
         return [not a <= _mesh_axes(spec) for a, spec in zip(varying, placements, strict=True)]
 
-    def refuse_overflow(self, slot: Slot | None) -> None:
+    def refuse_overflow(self, slot: Slot) -> None:
         if self.check_vma:
             super().refuse_overflow(slot)
-        elif slot is not None and is_outside(self, slot.module):  # results are taken on trust
+        elif not slot.is_loose and self.is_outside(slot.module):  # as in JAX, results go unchecked
             raise MutationError(
                 f"{where(self, slot.module, slot.field)} was written under check_vma=False, where "
                 "its copies on different devices cannot be shown to agree.\nUse check_vma=True, "
@@ -75,8 +74,8 @@ def misfit(array: Any, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> str | 
         return "uses a mesh axis twice"
     if len(spec) > array.ndim:
         return "has too many entries"
-    for size, entry in zip(array.shape, spec, strict=False):
-        parts = math.prod(mesh.shape[name] for name in jax.tree.leaves(entry))
+    for size, axes in zip(array.shape, spec, strict=False):
+        parts = math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
         if size % parts:
             return f"does not divide {size} evenly by {parts}"
     return None
@@ -124,26 +123,25 @@ def _shard_map(
                 "{om.Param: jax.P('x'), ...: jax.P()}."
             )
     in_specs = tuple(divided.get(index, _WHOLE) for index in range(len(flat.arrays)))
-    out_specs: list[PartitionSpec] = []
-    stages: list[Staged] = []
 
-    def body(_: Scope, arrays: list[Any]) -> Finished:
+    def body(call: LiftedCall, arrays: list[Any]) -> list[Any]:
         used = _mesh_axes(*in_specs)
         lane = jax.lax.axis_index(tuple(name for name in scope.mesh.axis_names if name in used))
         mapped = {index: arrays[index] for index in divided}
-        finished, placements = scope.call(fn, flat._replace(arrays=arrays), mapped, lane)
-        out_specs.extend(_WHOLE if spec is None else spec for spec in placements)
-        return finished
+        return scope.run_lane(call, fn, flat.with_arrays(arrays), mapped, lane)
+
+    call = StagedCall(body, flat.arrays, scope)
 
     def stage_on_device(*shards: Any) -> None:
-        stages.append(stage(body, [*map(jax.typeof, shards)], scope))
+        call.stage([*map(jax.typeof, shards)])
 
     dry_run = jax.shard_map(
         stage_on_device, mesh=mesh, in_specs=in_specs, out_specs=None, check_vma=check_vma
     )
-    jax.make_jaxpr(lambda arrays: dry_run(*map(_gathered, arrays, in_specs)))(flat.arrays)
-    options = mesh, in_specs, tuple(out_specs), check_vma
-    return stages[0].outcome.commit(Linked(stages, fn, args).run(_run, options, flat.arrays))
+    jax.make_jaxpr(lambda arrays: dry_run(*map(_gathered, arrays, in_specs)))(call.inputs)
+    out_specs = tuple(_WHOLE if spec is None else spec for spec in call.placements)
+    options = mesh, in_specs, out_specs, check_vma
+    return call.commit(Linked([call], fn, args).run(_run, options, call.inputs))
 
 
 @overload

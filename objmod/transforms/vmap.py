@@ -5,41 +5,31 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import batching
 
 from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import Flat, describe
+from objmod.core.graph import Flat
+from objmod.core.jax_internals import are_batched
+from objmod.core.messages import describe, only_size
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
+from objmod.lifting.lift import LiftedCall
 from objmod.lifting.wrapper import wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _report_batched(_: Any, arrays: Any, dims: Any, *, report: Callable[[Any], None]) -> Any:
-    report([dim is not None for dim in dims])
-    return [], []
-
-
-_probe = Primitive("objmod_probe")
-_probe.multiple_results = True
-batching.fancy_primitive_batchers[_probe] = _report_batched
-
-
 class _VmapScope(LaneScope):
     transform = "filter_vmap"
     option = "axes"
 
-    def placement(self, entry: Any) -> Any:
-        if entry is not None and type(entry) is not int:
-            raise BadTypeError(f"An axis is an int, None or om.Axes(...), not {entry!r}.")
-        return entry
+    def placement(self, given: Any) -> Any:
+        if given is not None and type(given) is not int:
+            raise BadTypeError(f"An axis is an int, None or om.Axes(...), not {given!r}.")
+        return given
 
     def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
-        batched: list[bool] = []
-        _probe.bind(*arrays, report=batched.extend)
-        return [differs and axis is None for differs, axis in zip(batched, placements, strict=True)]
+        pairs = zip(are_batched(arrays), placements, strict=True)
+        return [is_batched and axis is None for is_batched, axis in pairs]
 
 
 def _lanes(flat: Flat, axes: dict[int, Any], axis_size: int | None) -> Any:
@@ -53,13 +43,9 @@ def _lanes(flat: Flat, axes: dict[int, Any], axis_size: int | None) -> Any:
         sharding = jax.typeof(array).sharding
         if sharding.spec[axis] is not None:
             mesh_axis = sharding.update(spec=jax.P(sharding.spec[axis]))
-    if len(sizes) != 1:
-        found = ", ".join(f"{size} ({name})" for size, name in sizes.items())
-        raise BadValueError(
-            f"filter_vmap needs one size for the mapped axis, and found {found or 'none'}.\n"
-            "Give None in in_axes to what is not mapped, or axis_size if nothing is."
-        )
-    return jax.lax.broadcasted_iota(jnp.uint32, (*sizes,), 0, out_sharding=mesh_axis)
+    fix = "Give None in in_axes to what is not mapped, or axis_size if nothing is."
+    size = only_size(sizes, "filter_vmap needs one size for the mapped axis", fix)
+    return jax.lax.broadcasted_iota(jnp.uint32, (size,), 0, out_sharding=mesh_axis)
 
 
 def _check_axis(axis: int, ndim: int, what: str) -> None:
@@ -76,24 +62,21 @@ def _vmap(
     scope = _VmapScope(axes, rng)
     flat, in_axes = scope.divide(args, kwargs)
     lanes = _lanes(flat, in_axes, axis_size)
-    found: list[Any] = []
 
-    def in_lane(lane: Any, mapped: dict[int, Any]) -> Any:
-        with scope:
-            finished, out_axes = scope.call(fn, flat, mapped, lane)
-        found.extend((finished.outcome, out_axes))
+    def body(call: LiftedCall, lane: Any, mapped: dict[int, Any]) -> Any:
+        arrays = scope.run_lane(call, fn, flat, mapped, lane)
         batched, others = {}, {}
-        for index, (array, axis) in enumerate(zip(finished.arrays, out_axes, strict=True)):
+        for index, (array, axis) in enumerate(zip(arrays, call.placements, strict=True)):
             (others if axis is None else batched)[index] = array
             if axis:
                 _check_axis(axis, array.ndim + 1, f"a result that is {describe(array)} in a lane")
         return batched, others
 
-    mapped = {index: flat.arrays[index] for index in in_axes}
-    batched, arrays = jax.vmap(in_lane, (0, in_axes), (0, None), axis_name)(lanes, mapped)
-    outcome, placed = found
-    arrays |= {i: jnp.moveaxis(x, 0, placed[i]) if placed[i] else x for i, x in batched.items()}
-    return outcome.commit([arrays[index] for index in range(len(arrays))])
+    call = LiftedCall(body, (lanes, {index: flat.arrays[index] for index in in_axes}), scope)
+    batched, arrays = jax.vmap(call.run, (0, in_axes), (0, None), axis_name)(*call.inputs)
+    out = call.placements
+    arrays |= {i: jnp.moveaxis(x, 0, out[i]) if out[i] else x for i, x in batched.items()}
+    return call.commit([arrays[index] for index in range(len(arrays))])
 
 
 @overload

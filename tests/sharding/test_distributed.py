@@ -91,6 +91,6 @@ def in_each_process(path, port, process_id):
 def test_sharding_loading_and_saving_across_processes(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     om.save(path := tmp_path / "model.safetensors", Classifier())
-    code = "import sys, tests.training.test_distributed as t; t.in_each_process(*sys.argv[1:])"
+    code = "import sys, tests.sharding.test_distributed as t; t.in_each_process(*sys.argv[1:])"
     distributed.launch(sys.executable, "-c", code, path)
     assert list(tmp_path.iterdir()) == [path]

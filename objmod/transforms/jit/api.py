@@ -7,31 +7,35 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import find_top_trace
 
 from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, describe, flatten, write_slots
+from objmod.core.graph import Flat, flatten, flatten_unchecked
+from objmod.core.jax_internals import EAGER, current_trace
+from objmod.core.messages import describe
 from objmod.core.node import Node
-from objmod.core.paths import outline, refuse_escaped
-from objmod.core.scope import Scope, local
-from objmod.core.static import Identity, argument_key
-from objmod.core.traces import EAGER, context_key
-from objmod.core.tree import Leaves, build, is_array, leaves_with_paths
-from objmod.lifting.axes import Assignment, for_each_argument
-from objmod.lifting.lift import Finished, call_in, finish
-from objmod.lifting.staging import stage_call
+from objmod.core.outlines import outline
+from objmod.core.scope import local
+from objmod.core.static import SHALLOW, Identity, fingerprint
+from objmod.core.tokens import context_fingerprint
+from objmod.core.tree import Branch, Leaves, Skeleton, build, is_array, leaves_with_paths
+from objmod.lifting.axes import Placements, for_each_argument
+from objmod.lifting.lift import LiftedCall, atomically
+from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explain
 from objmod.lifting.wrapper import Transformed, wrap
 from objmod.transforms.jit.cache import Cache, cache_for
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.planner import MISS, Sources
 from objmod.transforms.jit.plans import Plans
-from objmod.transforms.jit.routes import NamedVariables, reachable_modules, variable_key
+from objmod.transforms.jit.routes import NamedVariables, reachable_modules, variable_fingerprint
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
+
+# The path of `fn`'s first module in `(held, args, kwargs)`, where `held` is `(arrays, modules)`.
+_CALLED_MODULE = "0.1.0"
 
 
 class _Function:
@@ -42,67 +46,67 @@ class _Function:
         self.name = getattr(fn, "__name__", type(fn).__name__)
         self.variables = NamedVariables(fn)
         self.leaves = Leaves()
-        self.spec = self.leaves.add(fn, _part_key)
+        # What the function itself closes over is checked through `variables`.
+        self.skeleton = self.leaves.add(fn, SHALLOW)
         self.held = self.leaves.arrays, self.leaves.modules
         functions = [x for x in self.leaves.statics if isinstance(x, FunctionType)]
         owner = functions[0] if functions else type(fn)
-        self.cache: Cache = cache_for(owner, (self.spec, argument_key(options)))
+        self.cache: Cache = cache_for(owner, (self.skeleton, fingerprint(options)))
         self.plans = Plans()
 
     def call(self, held: Any, args: Any, kwargs: Any) -> Any:
-        fn = build(self.spec, iter(held[0]), iter(held[1]), iter(self.leaves.statics))
+        arrays, modules = held
+        fn = build(self.skeleton, iter(arrays), iter(modules), iter(self.leaves.statics))
         return fn(*args, **kwargs)
 
     def prepare(self, args: Any, kwargs: Any) -> tuple[Entry, Call]:
-        arguments = flatten((self.held, args, kwargs))
-        refuse_escaped(arguments)
-        return self.cache.find(self._key(arguments), arguments) or self._trace(args, kwargs)
+        arguments = flatten((self.held, args, kwargs), allow_hidden=True)
+        return self.cache.find(self._fingerprint(arguments), arguments) or self._trace(args, kwargs)
 
-    def _key(self, arguments: Flat) -> Hashable:
+    def _fingerprint(self, arguments: Flat) -> Hashable:
         pairs = zip(self.variables.names, self.variables.values(), strict=True)
-        named = tuple(variable_key(x) for name, x in pairs if name not in self.cache.rebound)
-        return arguments.graph.key, tuple(map(jax.typeof, arguments.arrays)), named, context_key()
+        named = [variable_fingerprint(x) for name, x in pairs if name not in self.cache.rebound]
+        types = tuple(map(jax.typeof, arguments.arrays))
+        return arguments.graph.structure, types, tuple(named), context_fingerprint()
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Entry, Call]:
         _refuse_unhashable(args, kwargs)
-        out_shardings: list[Any] = []
+        out_shardings = self.options["out_shardings"]
 
-        def conclude(scope: Scope, result: Any) -> Finished:
-            placed = Assignment([(self.options["out_shardings"], result, "out_shardings")])
-            if self.options["out_shardings"] is not None:
+        def conclude(call: LiftedCall, result: Any) -> list[Any]:
+            placed = Placements([(out_shardings, result, "out_shardings")])
+            if out_shardings is not None:
                 _write_again(result, placed)
-            finished = finish(scope, result)
-            out_shardings.extend(placed.for_slots(finished.slots()))
-            return finished
+            return call.finish(result, lambda outputs: placed.of(outputs.slots))
 
         before = self.variables.values()
-        staged, _ = stage_call(self.call, (self.held, args, kwargs), {}, conclude)
+        staged = StagedCall.of(self.call, (self.held, args, kwargs), {}, conclude).stage()
         triples = zip(self.variables.names, before, self.variables.values(), strict=True)
         self.cache.rebound |= {name for name, old, new in triples if old is not new}
 
         # Flattened anew, since the body may have edited what a static function closes over.
-        arguments = flatten((self.held, args, kwargs))
-        classes = [cls for cls, _, _ in arguments.graph.key[1]]
-        roots = [*self.leaves.statics, *_methods(self.spec), *classes, *arguments.graph.statics]
+        arguments = flatten_unchecked((self.held, args, kwargs))
+        classes = [type(module) for module in arguments.modules]
+        roots = [*self.leaves.statics, *_methods(self.skeleton), *classes, *arguments.graph.statics]
         reachable = reachable_modules(roots) if arguments.modules or staged.touched else {}
         entry = Entry(self.name, staged, arguments, reachable)
         call = entry.match(arguments)
         assert call is not None
-        self._place(entry, call, args, out_shardings)
+        self._shard(entry, call, args, staged.placements)
         if entry.is_reusable:
-            self.cache.add(self._key(arguments), entry)
+            self.cache.add(self._fingerprint(arguments), entry)
         if local.scope is None and entry.is_reusable:
             subject = tuple(map(Identity, self.leaves.modules))
             self.cache.note_trace(self.name, subject, self._outline(call))
         return entry, call
 
-    def _place(self, entry: Entry, call: Call, args: Any, outputs: list[Any]) -> None:
+    def _shard(self, entry: Entry, call: Call, args: Any, outputs: list[Any]) -> None:
         """Give the entry its shardings. A slot that has one keeps it when it is written."""
         parts = [
             (None, self.leaves.arrays, ""),
             (for_each_argument(self.options["in_shardings"], args), args, "in_shardings"),
         ]
-        given = Assignment(parts).for_slots(call.slots())
+        given = Placements(parts).of(call.slots)
         for index, number in enumerate(entry.updated, len(outputs) - len(entry.updated)):
             outputs[index] = given[number] if outputs[index] is None else outputs[index]
         inputs = tuple(given[number] for number in entry.inputs)
@@ -115,36 +119,31 @@ class _Function:
         seen = {}
         for path, found in outline(call.arguments).items():
             part, _, rest = path.partition(".")
-            own = f"{self.name}{rest[3:]}" if rest.startswith("1.0") else self.name
-            seen[own if part == "0" else f"argument {rest}"] = found
+            below = path.removeprefix(_CALLED_MODULE) if path.startswith(_CALLED_MODULE) else ""
+            seen[f"{self.name}{below}" if part == "0" else f"argument {rest}"] = found
         roots = [type(module).__name__ for module in call.captured.modules]
         for path, found in outline(call.captured).items():
             root, _, rest = path.partition(".")
             seen[f"the captured {roots[int(root)]}{'.' * bool(rest)}{rest}"] = found
         for name, value in zip(self.variables.names, self.variables.values(), strict=True):
             if name not in self.cache.rebound:
-                seen[f"the variable {name}"] = variable_key(value), describe(value)
+                seen[f"the variable {name}"] = variable_fingerprint(value), describe(value)
         return seen
 
 
-def _write_again(result: Any, placed: Assignment) -> None:
+def _write_again(result: Any, placed: Placements) -> None:
     """A module that is passed through has to be written for `out_shardings` to move it."""
-    flat = flatten(result, keep=lambda module: id(module) not in placed.modules)
-    pairs = zip(flat.slots(), flat.arrays, strict=True)
-    moved = [(slot, x) for slot, x in pairs if slot and placed.by_slot[slot.key] is not None]
-    write_slots([slot for slot, _ in moved], [jnp.copy(array) for _, array in moved])
+    flat = flatten_unchecked(result, keep=lambda module: id(module) not in placed.modules)
+    pairs = enumerate(zip(flat.slots, placed.of(flat.slots), strict=True))
+    moved = [index for index, (slot, to) in pairs if not slot.is_loose and to is not None]
+    flat.write({index: jnp.copy(flat.arrays[index]) for index in moved})
 
 
-def _part_key(value: Any) -> Hashable:
-    # What the function itself closes over is the business of `NamedVariables`.
-    return Identity(value) if callable(value) else argument_key(value)
-
-
-def _methods(spec: Any) -> list[Any]:
-    """The functions of the bound methods in a spec, which are part of their forms."""
-    if not isinstance(spec, tuple) or spec[0] is None:
+def _methods(skeleton: Skeleton) -> list[Any]:
+    """What a skeleton's forms hold, which includes the function of each bound method."""
+    if type(skeleton) is not Branch:
         return []
-    return [*spec[0][1:2], *[found for child in spec[1] for found in _methods(child)]]
+    return [*skeleton.form, *[found for child in skeleton.children for found in _methods(child)]]
 
 
 def _refuse_unhashable(args: Any, kwargs: Any) -> None:
@@ -159,7 +158,7 @@ def _refuse_unhashable(args: Any, kwargs: Any) -> None:
 def _jit(function: _Function, args: Any, kwargs: Any, is_top_level: bool) -> Any:
     """A call that no recent plan serves."""
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
-        return call_in(Scope(), lambda: function.call(function.held, args, kwargs))
+        return atomically(lambda: function.call(function.held, args, kwargs))
     sources = Sources(function.leaves.arrays, args, kwargs, function.variables)
     if is_top_level and (result := function.plans.run_filed(sources)) is not MISS:
         return result
@@ -179,7 +178,7 @@ class _Jitted(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._function
         try:
-            if is_top_level := local.scope is None and find_top_trace(()) is EAGER:
+            if is_top_level := local.scope is None and current_trace() is EAGER:
                 for plan in function.plans.recent:
                     if (result := plan(args, kwargs)) is not MISS:
                         return result

@@ -10,7 +10,7 @@ from typing import Any
 from objmod.core.errors import RecompileWarning
 from objmod.core.graph import Flat
 from objmod.core.lost_updates import caller
-from objmod.core.paths import first_difference
+from objmod.core.outlines import first_difference
 from objmod.transforms.jit.entry import Call, Entry
 
 _MOST_ENTRIES = 256
@@ -22,24 +22,25 @@ class Cache:
         # Replaced, never edited, so that other threads may read it without the lock.
         self._entries: dict[Hashable, list[Entry]] = {}
         self._lock = threading.Lock()
-        # The variables that the function itself rebinds; as in JAX, that is done at trace time.
+        # Variables that the function itself rebinds, such as a count of traces. They are not
+        # compared, or every trace would make itself stale.
         self.rebound: set[str] = set()
         self._subject: Hashable = None
         self._last: dict[str, tuple[Any, str]] = {}
         self._causes: Counter[str] = Counter()
         self._has_warned = False
 
-    def find(self, key: Hashable, arguments: Flat) -> tuple[Entry, Call] | None:
-        for entry in reversed(self._entries.get(key, ())):
+    def find(self, fingerprint: Hashable, arguments: Flat) -> tuple[Entry, Call] | None:
+        for entry in reversed(self._entries.get(fingerprint, ())):
             if call := entry.match(arguments):
                 return entry, call
         return None
 
-    def add(self, key: Hashable, entry: Entry) -> None:
+    def add(self, fingerprint: Hashable, entry: Entry) -> None:
         with self._lock:
             pairs = [(k, e) for k, found in self._entries.items() for e in found if not e.is_dead]
             entries: dict[Hashable, list[Entry]] = {}
-            for k, kept in [*pairs[1 - _MOST_ENTRIES :], (key, entry)]:
+            for k, kept in [*pairs[1 - _MOST_ENTRIES :], (fingerprint, entry)]:
                 entries.setdefault(k, []).append(kept)
             self._entries = entries
 
@@ -66,6 +67,6 @@ class Cache:
 _caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Cache]] = weakref.WeakKeyDictionary()
 
 
-def cache_for(owner: Any, key: Hashable) -> Cache:
+def cache_for(owner: Any, wrapping: Hashable) -> Cache:
     """The cache for a function with the given wrapping and options. It dies with `owner`."""
-    return _caches.setdefault(owner, {}).setdefault(key, Cache())
+    return _caches.setdefault(owner, {}).setdefault(wrapping, Cache())

@@ -15,15 +15,16 @@ import jax.core
 import jax.numpy as jnp
 
 from objmod.core.errors import MutationError
-from objmod.core.graph import Flat, Slot, flatten
+from objmod.core.graph import Flat, flatten
+from objmod.core.jax_internals import replay_whole
 from objmod.core.node import Node
-from objmod.core.paths import refuse_escaped
 from objmod.core.scope import replaying
-from objmod.lifting.staging import Staged, replay_whole
+from objmod.core.slots import Slot
+from objmod.lifting.staging import StagedCall
 
 
 class Unchecked(Exception):
-    """The fast path met array types or JAX settings for which the entry was not checked."""
+    """A plan met array types or JAX settings for which the entry was not checked."""
 
 
 class _Checked(threading.local):
@@ -45,49 +46,50 @@ class Call(NamedTuple):
     def arrays(self) -> list[Any]:
         return self.arguments.arrays + self.captured.arrays
 
-    def slots(self) -> list[Slot | None]:
-        return self.arguments.slots() + self.captured.slots()
+    @property
+    def slots(self) -> list[Slot]:
+        return self.arguments.slots + self.captured.slots
 
 
 def _call_with(arguments: Flat, captured: list[Any]) -> tuple[Call, Hashable]:
+    """The call, and a fingerprint of its captured modules."""
     numbers = {id(module): number for number, module in enumerate(arguments.modules)}
-    flat = flatten(captured, keep=lambda module: id(module) in numbers)
-    refuse_escaped(flat)
+    flat = flatten(captured, lambda module: id(module) in numbers, allow_hidden=True)
     links = tuple(numbers[id(module)] for module in flat.kept)
-    return Call(arguments, flat), (flat.graph.key, links, tuple(map(jax.typeof, flat.arrays)))
+    return Call(arguments, flat), (flat.graph.structure, links, tuple(map(jax.typeof, flat.arrays)))
 
 
 class Entry:
-    def __init__(self, name: str, staged: Staged, arguments: Flat, reachable: dict[int, Node]):
+    def __init__(self, name: str, staged: StagedCall, arguments: Flat, reachable: dict[int, Node]):
         given = set(map(id, arguments.modules))
         used = {id(module): module for module in [*staged.touched, *staged.outcome.kept]}
-        captured = [module for key, module in used.items() if key not in given]
-        call, self._captured_key = _call_with(arguments, captured)
+        captured = [module for module in used.values() if id(module) not in given]
+        call, self._captured_fingerprint = _call_with(arguments, captured)
         self._captured = [*map(weakref.ref, captured)]
-        self._reachable = {key: weakref.ref(module) for key, module in reachable.items()}
+        self._reachable = {id(module): weakref.ref(module) for module in reachable.values()}
         self._pins = self._pins_of(call)
 
-        slots = call.slots()
-        number_of = {slot.key: number for number, slot in enumerate(slots) if slot}
-        self.inputs = [number for number, slot in enumerate(slots) if slot is None]
-        self.inputs += [number_of[slot.key] for slot in staged.reads]
-        self.updated = [number_of[slot.key] for slot in staged.outcome.updated]
+        slots = call.slots
+        number_of = {slot.id: number for number, slot in enumerate(slots)}
+        self.inputs = [number for number, slot in enumerate(slots) if slot.is_loose]
+        self.inputs += [number_of[slot.id] for slot in staged.reads]
+        self.updated = [number_of[slot.id] for slot in staged.outcome.updated]
         module_numbers = {id(module): number for number, module in enumerate(call.modules)}
         self.outcome = staged.outcome.map_modules(lambda module: module_numbers[id(module)])
         self.output_count = len(staged.out_types)
         self.is_reusable = not any(isinstance(x, jax.core.Tracer) for x in staged.constants)
 
-        types = dict(zip(self.inputs, [v.aval for v in staged.jaxpr.invars], strict=False))
-        written = zip(reversed(self.updated), reversed(staged.out_types), strict=False)
-        self.overwritten = {
+        old_types = dict(zip(self.inputs, staged.in_types, strict=False))
+        self.overwritten = {  # by an array of the same size, so that its memory can be donated
             number
-            for number, new in written
-            if (types[number].shape, types[number].dtype) == (new.shape, new.dtype)
+            for number, (_, new) in zip(self.updated, staged.update_types(), strict=True)
+            if (old_types[number].shape, old_types[number].dtype) == (new.shape, new.dtype)
         }
         jaxpr, constants = staged.jaxpr, staged.constants
 
         def function(*arrays: Any) -> list[Any]:
-            # JAX calls this only when it has not seen these types and settings before.
+            # JAX calls this only for types and settings that are new to it. Plans leave those
+            # checks to JAX, so if a plan led here, the call must start again on the slow path.
             if not _checked.now:
                 raise Unchecked
             return replay_whole(jaxpr, *arrays, *constants)
@@ -105,7 +107,7 @@ class Entry:
 
     @property
     def is_dead(self) -> bool:
-        pinned = [self._reachable[key] for _, key in self._pins]
+        pinned = [self._reachable[module_id] for _, module_id in self._pins]
         return any(ref() is None for ref in self._captured + pinned)
 
     def match(self, arguments: Flat) -> Call | None:
@@ -114,12 +116,13 @@ class Entry:
         if any(module is None for module in captured):
             return None
         try:
-            call, key = _call_with(arguments, captured)
+            call, found = _call_with(arguments, captured)
         except MutationError:
             # A module of a finished transform may linger, as in a traceback, with its tracers.
             # If the function still reaches it, a new trace will say so.
             return None
-        return call if key == self._captured_key and self._pins_of(call) == self._pins else None
+        is_same = found == self._captured_fingerprint and self._pins_of(call) == self._pins
+        return call if is_same else None
 
     def jitted(self, donate: bool) -> Any:
         if donate not in self._jitted:

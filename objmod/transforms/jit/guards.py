@@ -7,22 +7,34 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from operator import is_
 from types import CellType
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
-from objmod.core.graph import Slot
+from objmod.core.jax_internals import TYPE_ATTRIBUTE
 from objmod.core.node import Node
-from objmod.core.static import ATOMS, argument_key, cell_value, changeable_within, stored_key
-from objmod.core.tree import ARRAY, Leaves, build, is_array, is_immutable, leaves_of, open_container
+from objmod.core.slots import Slot
+from objmod.core.static import ATOMS, STORED, cell_value, changeable_within
+from objmod.core.tree import (
+    ARRAY,
+    Leaves,
+    Skeleton,
+    is_array,
+    is_immutable,
+    keyed_children,
+    leaves_of,
+    open_container,
+)
+
+FieldId: TypeAlias = tuple[int, str]  # the id of a module, and the name of a field
 
 _MOST_UNROLLED = 256  # a larger container is checked by a loop, or plans would be slow to compile
 
 
 def signature(tree: Any, leaves: Leaves) -> Hashable:
     """What tells these arguments from others. Their leaves are put in `leaves`."""
-    spec = leaves.add(tree, argument_key)
-    return spec, *map(id, leaves.modules), *[(x.shape, x.dtype) for x in leaves.arrays]
+    skeleton = leaves.add(tree)
+    return skeleton, *map(id, leaves.modules), *[(x.shape, x.dtype) for x in leaves.arrays]
 
 
 def editable_parts(value: Any) -> list[Any] | None:
@@ -33,21 +45,17 @@ def editable_parts(value: Any) -> list[Any] | None:
     parts = [value] if type(value) in (list, dict) else []
     if not parts and not is_immutable(value):
         return None
-    for child in opened[1]:
+    for _, child in keyed_children(*opened):
         if (inner := editable_parts(child)) is None:
             return None
         parts += inner
     return parts
 
 
-def _take_apart(value: Any, spec: Any, modules: list[Node]) -> Leaves | None:
+def _take_apart(value: Any, skeleton: Skeleton, modules: list[Node]) -> Leaves | None:
     found = Leaves()
-    is_same = found.add(value, stored_key) == spec and all(map(is_, found.modules, modules))
+    is_same = found.add(value, STORED) == skeleton and all(map(is_, found.modules, modules))
     return found if is_same else None
-
-
-def _put_together(spec: Any, found: Leaves) -> Any:
-    return build(spec, iter(found.arrays), iter(found.modules), iter(found.statics))
 
 
 class Guards:
@@ -59,8 +67,8 @@ class Guards:
         self.walks: list[str] = []  # slower checks, which come last so that most misses are quick
         self.editable: list[Any] = []
         self.stores: list[str] = []  # a container that is written is replaced, not edited
-        self._places: dict[tuple[int, str], list[str]] = {}  # an expression for each of its arrays
-        self._written = {slot.key[:2] for slot in written}
+        self._arrays: dict[FieldId, list[str]] = {}  # an expression for each array of a field
+        self._written = {(id(slot.module), slot.field) for slot in written}
         self._names: dict[int, str] = {}
         self._forget = forget
 
@@ -119,8 +127,8 @@ class Guards:
         if cls in ATOMS:
             self.miss_if(f"{variable} != {name(value)}")
             return []
-        if is_array(value):  # JAX would see a new shape or dtype too, but a miss there is slow
-            for part in ["aval"] if isinstance(value, jax.Array) else ["shape", "dtype"]:
+        if is_array(value):  # JAX checks types too, but takes far longer to report a miss
+            for part in [TYPE_ATTRIBUTE] if isinstance(value, jax.Array) else ["shape", "dtype"]:
                 found, expected = f"{variable}.{part}", name(getattr(value, part))
                 self.miss_if(f"{found} is not {expected} and {found} != {expected}")
             return [variable]
@@ -131,38 +139,38 @@ class Guards:
         self.miss_if(f"{walk} != {name(signature(value, found))}", is_slow=True)
         return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
 
-    def add_field(self, module: Node, name: str, spec: Any) -> None:
-        fields, key = module._objmod_values, (id(module), name)
+    def add_field(self, module: Node, name: str, skeleton: Skeleton) -> None:
+        fields, field_id = module._objmod_values, (id(module), name)
         field, value = f"{self.name(fields)}[{name!r}]", fields[name]
-        if spec is ARRAY:
-            self._places[key] = [field]
+        if skeleton is ARRAY:
+            self._arrays[field_id] = [field]
         elif (parts := [] if name in module._objmod_opaque else editable_parts(value)) is not None:
             self.expect(field, value)
             self.editable += parts
         elif type(value) is dict and all(type(k) is str and is_array(value[k]) for k in value):
-            self._add_table(key, field, value)
+            self._add_table(field_id, field, value)
         else:
-            self._add_tree(key, field, value)
+            self._add_tree(field_id, field, value)
 
-    def _add_table(self, key: tuple[int, str], field: str, value: Any) -> None:
+    def _add_table(self, field_id: FieldId, field: str, value: Any) -> None:
         """A dict of arrays by name, as an optimizer's large state is, needs no walk."""
         table = f"table{len(self.walks)}"
         self.walks.append(f"{table} = {field}")
         self.miss_if(f"type({table}) is not dict", is_slow=True)
         self._check_keys(table, value, is_slow=True)
-        self._places[key] = [f"{table}[{name!r}]" for name in value]
-        if key in self._written:
+        self._arrays[field_id] = [f"{table}[{name!r}]" for name in value]
+        if field_id in self._written:
             self.walks.append(f"{table} = {table}.copy()")
             self.stores.append(f"{field} = {table}")
 
-    def _add_tree(self, key: tuple[int, str], field: str, value: Any) -> None:
+    def _add_tree(self, field_id: FieldId, field: str, value: Any) -> None:
         tree, found = f"tree{len(self.walks)}", Leaves()
-        spec, modules = self.name(found.add(value, stored_key)), self.name(found.modules)
-        walk = f"{self.name(_take_apart)}({field}, {spec}, {modules})"
+        skeleton, modules = self.name(found.add(value, STORED)), self.name(found.modules)
+        walk = f"{self.name(_take_apart)}({field}, {skeleton}, {modules})"
         self.miss_if(f"({tree} := {walk}) is None", is_slow=True)
-        self._places[key] = [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
-        if key in self._written:
-            self.stores.append(f"{field} = {self.name(_put_together)}({spec}, {tree})")
+        self._arrays[field_id] = [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
+        if field_id in self._written:
+            self.stores.append(f"{field} = {tree}.rebuild({skeleton})")
 
     def check_editable(self) -> None:
         for part in {id(part): part for part in self.editable}.values():
@@ -183,5 +191,5 @@ class Guards:
             for index, item in enumerate(expected):
                 self.expect(f"{items}[{index}]", item)
 
-    def place(self, slot: Slot) -> str:
-        return self._places[slot.key[:2]][slot.position]
+    def expression_for(self, slot: Slot) -> str:
+        return self._arrays[id(slot.module), slot.field][slot.position]

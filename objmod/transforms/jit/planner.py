@@ -29,6 +29,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 
 from objmod.core.graph import GraphDef, unflatten
+from objmod.core.layout import ROOT
 from objmod.core.node import Node
 from objmod.core.scope import marks_written
 from objmod.core.static import Refused
@@ -79,22 +80,22 @@ def _compiled(source: str) -> CodeType:
 
 def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
     """Check all that the call depends on. Gives an expression for each of its arrays."""
-    bare = [*map(guards.name, sources.held)]
-    bare += guards.add_items("args", sources.args)
-    bare += guards.add_items("kwargs", sources.kwargs)
-    for read, place in sources.variables.readers:
-        code, value = f"{guards.name(read)}({guards.name(place)})", read(place)
+    loose = [*map(guards.name, sources.held)]
+    loose += guards.add_items("args", sources.args)
+    loose += guards.add_items("kwargs", sources.kwargs)
+    for read, source in sources.variables.readers:
+        code, value = f"{guards.name(read)}({guards.name(source)})", read(source)
         (guards.expect_weakly if isinstance(value, Node) else guards.expect)(code, value)
         if holds_modules(value):
             guards.editable += editable_parts(value) or ()
-    # A new mark adds a field, which no other check sees.
+    # Freezing a module for the first time gives it one more field, which no other guard sees.
     guards.expect(f"{guards.name(marks_written)}[0]", marks_written[0])
-    nodes = call.arguments.graph.key[1] + call.captured.graph.key[1]
-    for module, (_, fields, specs) in zip(call.modules, nodes, strict=True):
-        for field, spec in zip(fields, specs, strict=True):
-            guards.add_field(module, field, spec)
+    for flat in (call.arguments, call.captured):
+        for node, field, skeleton in flat.graph.structure.fields():
+            if node != ROOT:
+                guards.add_field(flat.modules[node], field, skeleton)
     guards.check_editable()
-    return bare + [guards.place(slot) for slot in call.slots() if slot]
+    return loose + [guards.expression_for(slot) for slot in call.slots if not slot.is_loose]
 
 
 def make_plan(
@@ -111,9 +112,9 @@ def make_plan(
     if donate and entry.overwritten:  # an array that is held twice must not be donated
         ids = ", ".join(f"id({x})" for x in arrays)
         guards.miss_if(f"len({{{ids}}}) < {len(arrays)}", is_slow=True)
-    targets = ["_"] * (entry.output_count - len(written)) + [*map(guards.place, written)]
+    targets = ["_"] * (entry.output_count - len(written)) + [*map(guards.expression_for, written)]
     result = "outputs[0]"
-    if outcome.graph.key[0][1][0] is not ARRAY:
+    if outcome.result_skeleton is not ARRAY:
         kept = [*map(weakref.ref, outcome.kept)]
         result = f"{name(_result)}({name(outcome.graph)}, {name(kept)}, outputs)"
     source = _TEMPLATE.format(
@@ -124,5 +125,5 @@ def make_plan(
         stores="\n    ".join(guards.stores),
         result=result,
     )
-    # A copy of the code, since Python specializes it for one namespace.
+    # Python tunes a code object to the globals that it runs with, so plans must not share one.
     return FunctionType(_compiled(source).replace(), _GLOBALS | guards.values)

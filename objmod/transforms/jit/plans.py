@@ -16,11 +16,11 @@ from objmod.transforms.jit.guards import signature
 from objmod.transforms.jit.planner import MISS, Plan, Sources, make_plan
 
 _MOST_TRIED = 8
-_MOST_KEYS = 1024
+_MOST_SIGNATURES = 1024
 
 
 class Plans:
-    """One function's plans. The recent ones are tried first, which is quicker than making a key."""
+    """One function's plans. Trying the recent ones is quicker than looking one up."""
 
     def __init__(self) -> None:
         self.recent: list[Plan] = []
@@ -30,8 +30,8 @@ class Plans:
 
     def run_filed(self, sources: Sources) -> Any:
         """The result of a plan that is not among the recent ones, or `MISS`."""
-        recent = self.recent  # if a module dies meanwhile, its plan joins a list that was dropped
-        for plan in self._filed.get(_key(sources), ()):
+        recent = self.recent  # `_drop` replaces the list, so a dead module's plan cannot return
+        for plan in self._filed.get(_signature(sources), ()):
             if plan not in recent and (result := plan(sources.args, sources.kwargs)) is not MISS:
                 _put_first(plan, recent)
                 return result
@@ -41,30 +41,30 @@ class Plans:
         """Make a plan for a call that is about to run."""
         if entry.outcome.patched:  # the next call will find another structure
             return
-        if len(self._filed) >= _MOST_KEYS:
+        if len(self._filed) >= _MOST_SIGNATURES:
             self.clear()
-        key, owner = _key(sources), weakref.ref(self)
+        filed_as, owner = _signature(sources), weakref.ref(self)
         if new := {id(x): x for x in call.modules if id(x) not in self._seen}:
             self._seen.update(new)
-            self._drop(key)  # older plans would keep the children that these replaced alive
+            self._drop(filed_as)  # older plans would keep the children that these replaced alive
 
         def forget(_: object) -> None:
             if plans := owner():
-                plans._drop(key)
+                plans._drop(filed_as)
 
         plan = make_plan(entry, call, sources, donate, forget)
-        _put_first(plan, self._filed.setdefault(key, []))
+        _put_first(plan, self._filed.setdefault(filed_as, []))
         _put_first(plan, self.recent)
 
-    def _drop(self, key: Hashable) -> None:
+    def _drop(self, filed_as: Hashable) -> None:
         self.recent = []
-        self._filed.pop(key, None)
+        self._filed.pop(filed_as, None)
 
     def clear(self) -> None:
         self.recent, self._filed = [], {}
 
 
-def _key(sources: Sources) -> Hashable:
+def _signature(sources: Sources) -> Hashable:
     return signature((sources.args, sources.kwargs), Leaves()), *map(id, sources.variables.values())
 
 

@@ -5,14 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
-from types import (
-    CodeType,
-    FrameType,
-    FunctionType,
-    GeneratorType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,9 +15,9 @@ from objmod.core.static import (
     ATOMS,
     UNBOUND,
     Identity,
-    argument_key,
     cell_value,
     codes_in,
+    fingerprint,
     global_names,
     is_library,
 )
@@ -44,7 +37,8 @@ def _own_functions(fn: Any) -> list[FunctionType]:
         elif isinstance(item, MethodType):
             pending.append(item.__func__)
         elif callable(item) and (opened := open_container(item)) and opened[1]:
-            pending.append(opened[1][0])
+            _, (function, *_) = opened  # a partial's or a transform's first child
+            pending.append(function)
         elif not any(x is getattr(item, "__wrapped__", item) for x in pending):
             pending.append(getattr(item, "__wrapped__", item))
         if isinstance(item, FunctionType) and not is_library(item.__globals__.get("__name__")):
@@ -65,17 +59,17 @@ class NamedVariables:
         self.readers += [(namespace.get, name) for namespace, name in pairs]
 
     def values(self) -> list[Any]:
-        return [read(place) for read, place in self.readers]
+        return [read(source) for read, source in self.readers]
 
 
-def variable_key(value: Any) -> Hashable:
+def variable_fingerprint(value: Any) -> Hashable:
     """Equal while a variable is not rebound, or is rebound to an equal constant."""
     if type(value) in ATOMS or isinstance(value, float | complex) or value is UNBOUND:
-        return argument_key(value)
+        return fingerprint(value)
     if type(value) is tuple:
-        return tuple(map(variable_key, value))
-    # A list or dict cannot be referred to weakly, and a key must not keep modules alive.
-    return argument_key(value) if holds_modules(value) else Identity(value)
+        return tuple(map(variable_fingerprint, value))
+    # A list or dict cannot be referred to weakly, and a cache must not keep modules alive.
+    return fingerprint(value) if holds_modules(value) else Identity(value)
 
 
 def holds_modules(value: Any) -> bool:

@@ -1,0 +1,287 @@
+"""All that leans on JAX's internals, so that a new JAX breaks objmod in one place.
+
+Nothing here imports a private module, but JAX promises none of this behaviour. Each assumption has
+a test in `tests/core/test_jax_internals.py` that names it.
+
+A *trace* is JAX's object for one running transform. A *staging* trace records a jaxpr (jit, scan,
+cond, checkpoint), which JAX then caches by the identity of the traced function.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
+from typing import Any
+
+import jax
+import jax.core
+import jax.extend.core as jex
+import numpy as np
+from jax.extend.linear_util import WrappedFun
+from jax.interpreters import batching
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from objmod.core.static import Identity, fingerprint
+
+# Traces
+
+under_trace = jex.set_current_trace
+with jax.core.eval_context(), jex.take_current_trace() as EAGER:
+    """The trace outside every transform."""
+
+
+def current_trace() -> Any:
+    with jex.take_current_trace() as trace:
+        return trace or EAGER  # there is none inside a primitive's own rules
+
+
+@functools.cache
+def _staging_type() -> type:
+    found: list[type] = []
+    jax.make_jaxpr(lambda: found.append(type(current_trace())))()
+    return found[0]
+
+
+def staging_trace(trace: Any, stop: Any = None) -> Any:
+    """The nearest staging trace from `trace` outwards, short of `stop`, or `None`."""
+    while trace is not stop and trace is not EAGER:
+        parent = getattr(trace, "parent_trace", None)
+        if parent is None or isinstance(trace, _staging_type()):
+            return trace  # if what is around a trace is unknown, assume that JAX caches it
+        trace = parent
+    return None
+
+
+@jax.tree_util.register_static
+class _Serial(int):
+    pass
+
+
+_serials = itertools.count()
+
+
+@jax.jit
+def _new_serial() -> _Serial:
+    return _Serial(next(_serials))
+
+
+def settings_fingerprint() -> Hashable:
+    """Equal wherever JAX traces under the same settings, such as x64, precision and axis names."""
+    return _new_serial.eval_shape()  # JAX runs the body once for each set of settings
+
+
+class _LivenessCheck(jex.Primitive):
+    """Computes nothing; binding any primitive makes JAX check its operands for dead tracers."""
+
+    skip_canonicalization = True
+
+    def bind_with_trace(self, *_: Any) -> None:
+        return None
+
+
+_liveness_check = _LivenessCheck("liveness_check")
+
+
+def any_escaped(arrays: Sequence[Any]) -> bool:
+    """Whether one of `arrays` is a tracer whose transform has ended.
+
+    Under another transform this misses those that JAX itself only reports later.
+    """
+    if not any(issubclass(cls, jax.core.Tracer) for cls in set(map(type, arrays))):
+        return False
+    if current_trace() is EAGER:
+        return True
+    try:
+        _liveness_check.bind(*[array for array in arrays if isinstance(array, jax.core.Tracer)])
+    except jax.errors.UnexpectedTracerError:
+        return True
+    return False
+
+
+def _report_batched(_: Any, arrays: Any, dims: Any, *, report: Callable[[Any], None]) -> Any:
+    report([dim is not None for dim in dims])
+    return [], []
+
+
+_probe = jex.Primitive("objmod_probe")
+_probe.multiple_results = True
+batching.fancy_primitive_batchers[_probe] = _report_batched
+
+
+def are_batched(arrays: Sequence[Any]) -> list[bool]:
+    """Whether each array has an axis of the `jax.vmap` that this is called directly under."""
+    batched: list[bool] = []
+    _probe.bind(*arrays, report=batched.extend)
+    return batched
+
+
+# The types of arrays, as `jax.typeof` gives them
+
+TYPE_ATTRIBUTE = "aval"  # of a `jax.Array`: its `jax.typeof`, far quicker
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The mesh axes over which a value of this type differs, under `shard_map`."""
+    return aval.manual_axis_type.varying
+
+
+def retyped(aval: Any, dtype: Any, weak_type: bool, varying: frozenset[Any]) -> Any:
+    axes = aval.manual_axis_type.update(varying=varying)
+    return aval.update(dtype=dtype, weak_type=weak_type, manual_axis_type=axes)
+
+
+def slice_type(array: Any) -> Any:
+    return jex.mapped_aval(array.shape[0], 0, jax.typeof(array))
+
+
+def replicated_type(array: Any, mesh: Any) -> Any:
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return jax.core.ShapedArray(array.shape, array.dtype, sharding=sharding)
+
+
+# Making and running jaxprs
+
+_placeholder = jex.Primitive("objmod_placeholder")
+_placeholder.multiple_results = True
+_placeholder.def_abstract_eval(lambda anchor, *, types: types)
+
+
+def placeholders(anchor: Any, types: Sequence[Any]) -> list[Any]:
+    """New tracers of the staging trace of `anchor`, without which JAX might try to compute them."""
+    return _placeholder.bind(anchor, types=tuple(types)) if types else []
+
+
+def placeholders_as_inputs(traced: Any) -> Any:
+    """A jaxpr like `traced`, whose inputs are its placeholders and then its constants."""
+    inputs = [v for eqn in traced.eqns if eqn.primitive is _placeholder for v in eqn.outvars]
+    eqns = [eqn for eqn in traced.eqns if eqn.primitive is not _placeholder]
+    return _edited(traced, [*inputs, *traced.constvars], eqns)
+
+
+def _edited(jaxpr: Any, inputs: list[Any], eqns: list[Any]) -> Any:
+    names = jaxpr.debug_info.with_unknown_names()
+    return jex.Jaxpr([], inputs, jaxpr.outvars, eqns, jaxpr.effects, names, jaxpr.is_high)
+
+
+def _is_jaxpr(value: Any) -> bool:
+    """Older JAX has two classes: a closed jaxpr has `consts`, and an open one does not."""
+    return isinstance(value, jex.Jaxpr) or isinstance(getattr(value, "jaxpr", None), jex.Jaxpr)
+
+
+def input_and_output_types(jaxpr: Any) -> tuple[list[Any], list[Any]]:
+    return [v.aval for v in jaxpr.invars], [v.aval for v in jaxpr.outvars]
+
+
+def replay(jaxpr: Any, *inputs: Any) -> list[Any]:
+    # As in JAX's own replays: operations such as `jnp.var` make NaNs that they then discard.
+    with jax.debug_nans(False):
+        return list(jax.core.eval_jaxpr(jaxpr, [], *inputs))
+
+
+def replay_whole(jaxpr: Any, *inputs: Any) -> list[Any]:
+    """`replay` as one call, since binding each operation again adds a quarter to a first call."""
+
+    def staged(x: Any) -> tuple[Any, Any]:
+        return ~x, ~x
+
+    # The jit primitive has many parameters, so borrow those of a call with one input and two
+    # outputs. A tuple of one has an item for each input, and a tuple of two for each output.
+    (call,) = jax.make_jaxpr(jax.jit(staged))(np.False_).eqns
+    counts = {1: len(inputs), 2: len(jaxpr.outvars)}
+    options = {
+        name: option[:1] * counts[len(option)] if type(option) is tuple and option else option
+        for name, option in call.params.items()
+    }
+    closed = jaxpr if hasattr(jaxpr, "consts") else jex.ClosedJaxpr(jaxpr, [])  # pyright: ignore
+    return call.primitive.bind(*inputs, **options | {"jaxpr": closed})
+
+
+def auto_mesh(mesh: Any) -> Any:
+    """`mesh` with Auto axes in place of its Explicit ones."""
+    types = [AxisType.Auto if kind is AxisType.Explicit else kind for kind in mesh.axis_types]
+    return mesh.update(axis_types=tuple(types)) if mesh.explicit_axes else mesh
+
+
+def replay_on_auto_axes(jaxpr: Any, *inputs: Any) -> list[Any]:
+    """Replay a jaxpr traced on Explicit mesh axes. Call it under an Auto mesh, with inputs on it.
+
+    On Explicit axes every intermediate has a fixed sharding, and an initializer's is "replicated":
+    each device would draw a whole weight and then keep a slice. Tracing on Auto axes to begin with
+    is no way out, because JAX then refuses any key that was made under the Explicit mesh.
+    """
+    # An equation's context holds the mesh that it was traced under, so take that of a new one.
+    context = jax.make_jaxpr(jax.lax.neg)(0).eqns[0].ctx
+    eqns = [eqn.replace(params=_params_on_auto_axes(eqn), ctx=context) for eqn in jaxpr.eqns]
+    return replay(_edited(jaxpr, [*jaxpr.constvars, *jaxpr.invars], eqns), *inputs)
+
+
+def _params_on_auto_axes(eqn: Any) -> dict[str, Any]:
+    if eqn.primitive.name == "shard_map":  # its body is on Manual axes either way
+        return eqn.params | {"mesh": auto_mesh(eqn.params["mesh"])}
+    return {name: _on_auto_axes(param) for name, param in eqn.params.items()}
+
+
+def _on_auto_axes(param: Any) -> Any:
+    if type(param) is tuple:
+        return tuple(map(_on_auto_axes, param))
+    if isinstance(param, NamedSharding):
+        mesh = param.mesh
+        return NamedSharding(auto_mesh(mesh), PartitionSpec()) if mesh.explicit_axes else param
+    if not _is_jaxpr(param):
+        return param
+    constants = getattr(param, "consts", ())
+    types = [x.aval.update(sharding=_on_auto_axes(x.aval.sharding)) for x in param.invars]
+    closed = jax.make_jaxpr(lambda *xs: replay_on_auto_axes(param, *constants, *xs))(*types)
+    return closed if hasattr(param, "consts") else closed.jaxpr
+
+
+# Reading jaxprs
+
+
+def weak_conversions(jaxpr: Any) -> list[tuple[Any, Any]]:
+    """The old and the new dtype wherever a weakly typed variable is converted to another."""
+    found = [pair for inner in jex.subjaxprs(jaxpr) for pair in weak_conversions(inner)]
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "convert_element_type" and isinstance(eqn.invars[0], jex.Var):
+            old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+            if old.weak_type and old.dtype != new.dtype:
+                found.append((old.dtype, new.dtype))
+    return found
+
+
+def jaxpr_fingerprint(jaxpr: Any) -> tuple[Hashable, set[str]]:
+    """Equal for jaxprs of equal operations; and the primitives whose functions it leaves out."""
+    left_out: set[str] = set()
+    return _operations(jaxpr, left_out, {}), left_out
+
+
+def _operations(jaxpr: Any, left_out: set[str], known: dict[int, Hashable]) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def use(atom: Any) -> Hashable:
+        if isinstance(atom, jex.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return numbers[atom]
+
+    def define(variables: Sequence[Any]) -> Hashable:
+        numbers.update({variable: len(numbers) + i for i, variable in enumerate(variables)})
+        return tuple(variable.aval for variable in variables)
+
+    def parameter(primitive: str, value: Any) -> Hashable:
+        if _is_jaxpr(value):
+            if id(value) not in known:
+                constants = tuple(map(Identity, getattr(value, "consts", ())))
+                known[id(value)] = _operations(value, left_out, known), constants
+            return known[id(value)]
+        if isinstance(value, tuple | list):
+            return tuple(parameter(primitive, item) for item in value)
+        if isinstance(value, WrappedFun | FunctionType):
+            return left_out.add(primitive)
+        return fingerprint(value)
+
+    parts = [define([*jaxpr.constvars, *jaxpr.invars])]
+    for eqn in jaxpr.eqns:
+        options = tuple((n, parameter(eqn.primitive.name, v)) for n, v in eqn.params.items())
+        operands = tuple(map(use, eqn.invars))
+        parts.append((eqn.primitive, options, eqn.ctx, operands, define(eqn.outvars)))
+    return *parts, tuple(map(use, jaxpr.outvars))

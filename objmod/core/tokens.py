@@ -1,0 +1,56 @@
+"""Keeping JAX's trace caches from running old weights.
+
+JAX caches a jaxpr by the identity of the traced function. A hit skips the function's Python, and so
+its reads of a captured module. So objmod's transforms run under a *token*: a setting that JAX's
+caches depend on, which is replaced as soon as a trace that JAX may cache has read such a module.
+"""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.core
+
+from objmod.core.jax_internals import settings_fingerprint, staging_trace
+
+_token_context = jax.make_user_context()
+_serials = itertools.count()
+
+
+class _Tokens(threading.local):
+    def __init__(self) -> None:
+        self.current = next(_serials)
+        self.contexts = contextlib.ExitStack()
+        self.retired_for: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+_tokens = _Tokens()
+
+
+def enter_token() -> None:
+    _tokens.contexts.enter_context(_token_context(_tokens.current))
+
+
+def exit_token() -> None:
+    _tokens.contexts.close()
+
+
+def note_read(trace: Any, owner: Any) -> None:
+    """Record that a module whose fields belong to the trace `owner` was read under `trace`."""
+    staging = staging_trace(trace, owner)
+    # JAX will cache this trace, and those around it, under the token that they began with. So one
+    # new token for each trace is enough to keep later calls from finding them.
+    if staging is not None and staging not in _tokens.retired_for:
+        _tokens.retired_for.add(staging)
+        _tokens.current = next(_serials)
+        enter_token()
+
+
+def context_fingerprint() -> Hashable:
+    """JAX's settings, apart from the token."""
+    with _token_context(None):
+        return settings_fingerprint()
