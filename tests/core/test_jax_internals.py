@@ -1,0 +1,174 @@
+"""What objmod assumes of JAX. If a new JAX fails a test here, mend `core/jax_internals.py`."""
+
+import re
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import objmod as om
+from objmod.core import jax_internals as internals
+from objmod.core.jax_internals import EAGER, current_trace, staging_trace
+from tests.models import f32
+from tests.sharding.meshes import make_mesh
+
+
+def seen_under(transform, look, x=1.0):
+    """`look(tracer)`, called inside `transform`, which is only traced."""
+    found = []
+    jax.eval_shape(transform(lambda x: found.append(look(x)) or x), x)
+    return found[0]
+
+
+def with_placeholders(fn, *examples):
+    def traced(anchor):
+        return fn(*internals.placeholders(anchor, [*map(jax.typeof, examples)]))
+
+    closed = jax.make_jaxpr(traced)(False)
+    return internals.placeholders_as_inputs(closed), closed.consts
+
+
+def test_no_other_file_imports_jaxs_internals():
+    uses = re.compile(r"jax\.(extend|interpreters)|jax\._src|equinox\.internal|\.eqns\b")
+    package = Path(om.__file__).parent
+    files = {path.name for path in package.rglob("*.py") if uses.search(path.read_text("utf-8"))}
+    assert files - {"ode.py"} == {"jax_internals.py"}
+
+
+def test_every_thread_starts_under_the_one_eager_trace():
+    found = []
+    thread = threading.Thread(target=lambda: found.append(current_trace()))
+    thread.start()
+    thread.join()
+    assert found[0] is current_trace() is EAGER
+
+
+def test_take_current_trace_finds_the_same_trace_and_puts_it_back():
+    assert seen_under(jax.grad, lambda _: internals._take_trace(()) is current_trace() is not EAGER)
+
+
+def test_a_transform_has_one_trace_of_its_own_that_can_be_entered_again():
+    def look(_):
+        outer = current_trace()
+
+        def back(_):
+            inner = current_trace()
+            with internals.under_trace(outer):
+                return inner is not outer, current_trace() is outer
+
+        return outer is not EAGER, *seen_under(jax.grad, back), current_trace() is outer
+
+    assert seen_under(jax.jit, look) == (True,) * 4
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(x > 0, f, jnp.sin, x)],
+    ids=["jit", "checkpoint", "cond"],
+)
+def test_cached_transforms_share_one_class_of_trace(transform):
+    assert seen_under(transform, lambda _: type(current_trace()) is internals._staging_type())
+
+
+def test_other_traces_name_the_trace_around_them_as_parent_trace():
+    found = []
+
+    def look(x):
+        found.append(staging_trace(current_trace()) is not None)
+        return x
+
+    derivatives = jax.vmap(jax.grad(lambda x: jax.jvp(look, (x,), (x,))[0]))
+    derivatives(f32([1]))
+    jax.eval_shape(derivatives, f32([1]))
+    assert found == [False, True]
+
+
+def test_jit_keeps_one_abstract_result_for_each_set_of_settings():
+    first = internals.settings_fingerprint()
+    with jax.enable_x64(True):
+        assert internals.settings_fingerprint() != first
+    assert internals.settings_fingerprint() == first
+
+
+def test_a_user_context_is_part_of_what_traces_are_cached_by():
+    context, traces = jax.make_user_context(), []
+    jitted = jax.jit(lambda: traces.append(None))
+    for value in (1, 1, 2):
+        with context(value):
+            jitted.eval_shape()
+    assert len(traces) == 2
+
+
+@pytest.mark.leaks_by_itself
+def test_binding_a_primitive_reports_a_dead_tracer_and_records_nothing():
+    dead, found = seen_under(jax.vmap, lambda x: x, f32([1])), []
+    traced = jax.make_jaxpr(lambda x: found.extend(internals.any_escaped([y]) for y in (x, dead)))
+    assert traced(1.0).eqns == []
+    assert found == [False, True]
+
+
+def test_a_batching_rule_is_told_which_operands_are_batched():
+    found = seen_under(jax.vmap, lambda x: internals.are_batched([x, f32(1)]), f32([1]))
+    assert found == [True, False]
+    assert seen_under(jax.vmap, lambda _: internals.are_batched([f32(1)]), f32([1])) == [False]
+
+
+def test_an_array_holds_its_type_as_an_attribute():
+    array = f32([1, 2])
+    assert getattr(array, internals.TYPE_ATTRIBUTE) == jax.typeof(array)
+
+
+def test_a_type_can_be_sliced_and_changed():
+    assert internals.slice_type(f32([[1, 2]])) == jax.typeof(f32([1, 2]))
+    assert internals.retyped(jax.typeof(1), np.float32, False, frozenset()) == jax.typeof(f32(1))
+
+
+def test_a_type_under_shard_map_lists_the_axes_that_it_varies_over():
+    def sharded(fn):
+        mesh = make_mesh(AxisType.Auto, x=2)
+        return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+
+    def look(x):
+        whole = internals.replicated_type(x, jax.sharding.get_abstract_mesh())
+        return internals.varying_axes(jax.typeof(x)), whole == jax.typeof(jax.lax.psum(x, "x"))
+
+    assert seen_under(sharded, look, f32([1, 2])) == ({"x"}, True)
+
+
+@pytest.mark.parametrize("replay", [internals.replay, internals.replay_whole])
+def test_placeholders_and_constants_can_become_a_jaxprs_inputs(replay):
+    table = f32([1, 2])
+    jaxpr, constants = with_placeholders(lambda x, y: [x - y, x * table, y], f32(0), f32(0))
+    inputs, outputs = internals.input_and_output_types(jaxpr)
+    assert [aval.shape for aval in inputs + outputs] == [(), (), (2,), (), (2,), ()]
+    found = jax.jit(lambda *arrays: replay(jaxpr, *arrays))(f32(5), f32(3), *constants)
+    assert [array.tolist() for array in found] == [2, [5, 10], 3]
+
+
+def test_explicit_axes_are_found_only_in_equations_contexts_shardings_and_inner_jaxprs():
+    mesh = make_mesh(AxisType.Explicit, x=2)
+    with jax.set_mesh(mesh):
+        inner = jax.checkpoint(jax.jit(lambda x: x + jnp.ones(2, out_sharding=jax.P("x"))))
+        jaxpr, _ = with_placeholders(lambda: [inner(jnp.zeros(2))])
+    with jax.set_mesh(internals.auto_mesh(mesh)):
+        (result,) = jax.jit(lambda: internals.replay_on_auto_axes(jaxpr))()
+    assert (result.tolist(), result.sharding.mesh.axis_types) == ([1, 1], (AxisType.Auto,))
+
+
+def test_a_weak_value_yields_to_another_dtype_by_a_conversion_in_the_jaxpr():
+    jaxpr, _ = with_placeholders(jax.jit(lambda x, y: x * y), 1.0, np.float16(1))
+    assert internals.weak_conversions(jaxpr) == [(np.float32, np.float16)]
+
+
+def test_equations_hold_all_that_a_jaxpr_computes_but_for_functions():
+    def fingerprint(fn):
+        return internals.jaxpr_fingerprint(with_placeholders(fn, f32(0))[0])
+
+    doubled, again, tripled = (fingerprint(jax.jit(lambda x, n=n: x * n)) for n in (2, 2, 3))
+    assert doubled == again != tripled
+    _, left_out = fingerprint(jax.nn.relu)
+    assert left_out and all(name.startswith("custom_") for name in left_out)
