@@ -68,7 +68,7 @@ class _Shown:
         return close_container(meta if type(meta) is Form else _old_form(*meta), list(children))
 
 
-def _old_form(tag: Any, first: Any, second: Any = (), factory: Any = None) -> Form:
+def _old_form(tag: Any, first: Any, second: Any, factory: Any = None) -> Form:
     """The form for the plain tuple that a tree structure pickled by version 0.1 holds."""
     if tag is dict:
         return Form(defaultdict, first, factory) if factory else Form(dict, first)

@@ -1,6 +1,7 @@
 """What the stored files hold. The pickle names the functions here, so keep their names."""
 
 import functools
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +102,11 @@ def new_transforms():
     }
 
 
+def new_containers():
+    partial = functools.partial(Gain(4), x=Gain(5))
+    return [{"b": Gain(1), "a": Gain(2)}, defaultdict(None, b=Gain(3)), partial]
+
+
 def new_objects():
     public = {
         f"{prefix}{name}": getattr(package, name)
@@ -114,6 +120,7 @@ def new_objects():
         "unbuilt": Pair(nn.LazyLinear(3, key=key()), nn.LazyConv1d(2, 1, key=key())),
         "axes": jax.tree.map(lambda _: 0, Gain()),
         "structure": jax.tree.structure(Gain()),
+        "structures": [jax.tree.structure(Box(value)) for value in new_containers()],
         "transforms": Box(new_transforms()),
         "snapshot": om.pure(Noisy(3.0)),
         "ode": nn.NeuralODE(decay),

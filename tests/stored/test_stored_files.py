@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import objmod as om
-from tests.models import Counter, Gain, Noisy, Pair, assert_close, f32, key, plain
-from tests.stored.objects import new_model, new_run, step
+from tests.models import Box, Counter, Gain, Noisy, Pair, assert_close, f32, key, plain
+from tests.stored.objects import new_containers, new_model, new_run, step
 
 PICKLE = Path(__file__).with_name("3fd6204.pickle")
 CHECKPOINT = Path(__file__).with_name("3fd6204.safetensors")
@@ -65,6 +65,11 @@ def test_a_module_of_axes_and_a_tree_structure(stored):
     assert om.filter_vmap(lambda gain: gain.w, (stored["axes"],))(Gain([1, 2])).tolist() == [1, 2]
     assert stored["structure"] == jax.tree.structure(Gain())
     assert stored["structure"].unflatten([f32(4)])(2) == 8
+
+
+def test_a_tree_structure_rebuilds_the_containers_in_a_module(stored):
+    for structure, value in zip(stored["structures"], new_containers(), strict=True):
+        assert_alike(structure.unflatten(jax.tree.leaves(Box(value))), Box(value))
 
 
 USES = {
