@@ -703,3 +703,14 @@ def test_a_lingering_lane_or_slice_does_not_fail_a_later_call():
         assert om.filter_scan(lambda x, model: (use(model, x), None), f32(1), counters)[0] == 6
         assert om.filter_jit(lambda: om.filter_vmap(use)(counters, f32([1, 1])))().sum() == 5
     assert counters.calls.tolist() == [6, 6]
+
+
+@pytest.mark.leaks_by_itself  # as does any error raised in a rule of plain JAX
+def test_a_plain_forward_rule_that_a_cached_trace_would_keep_is_refused():
+    gain, identity = Gain(), jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda primals, tangents: (primals[0], gain.w * tangents[0]))
+    assert om.filter_grad(identity)(f32(1)) == 2
+    gradient = om.filter_grad(om.filter_jit(lambda x: identity(x)))
+    for _ in range(2):
+        with pytest.raises(om.StructureError, match=r"read a Gain(?s:.*)om\.filter_custom_jvp"):
+            gradient(f32(1))

@@ -26,6 +26,35 @@ def _stay_warm():
     gc.enable()
 
 
+def files_run(fn):
+    """The file of each of objmod's Python functions that `fn()` runs."""
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
+    try:
+        fn()
+    finally:
+        sys.setprofile(None)
+    return [name for name in files if name.startswith(om.__path__[0])]
+
+
+def is_slow(fn):
+    return any(name.endswith("entry.py") for name in files_run(fn))
+
+
+def warm(jitted, /, *args, **kwargs):
+    """The result of a call that a plan must serve; or the test would not reach a plan's guards."""
+    results = []
+    assert not is_slow(lambda: results.append(jitted(*args, **kwargs))), "no plan served the call"
+    return results.pop()
+
+
+def twice(jitted, /, *args, **kwargs):
+    """The results of a call by either path, and of a warm one."""
+    return [jitted(*args, **kwargs), warm(jitted, *args, **kwargs)]
+
+
 class Shift(eqx.Module):
     by: jax.Array
     times: int
@@ -122,11 +151,11 @@ def call(model, x):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_warm_calls_is_seen(change):
     model, eager, jitted, x = Everything(), Everything(), om.filter_jit(call), f32(1)
-    for step in range(4):
+    for step in range(5):  # if the change kills a child, the plan made at step 2 is dropped too
         if step == 2:
             CHANGES[change](model)
             CHANGES[change](eager)
-        assert_close(jitted(model, x), eager(x))
+        assert_close(warm(jitted, model, x) if step in (1, 4) else jitted(model, x), eager(x))
     assert_same(om.state(model), om.state(eager))
     assert type(model.table) is type(eager.table)
 
@@ -136,7 +165,7 @@ def test_a_change_after_warm_calls_is_seen(change):
 def test_a_static_item_of_a_short_or_long_container_is_watched(container, size):
     model = Box(container([1] * size))
     jitted = om.filter_jit(lambda model, x: x * model.value[size - 1])
-    assert [jitted(model, f32(2)) for _ in range(3)] == [2, 2, 2]
+    assert twice(jitted, model, f32(2)) == [2, 2]
     model.value[size - 1] = 5
     assert jitted(model, f32(2)) == 10
 
@@ -151,22 +180,20 @@ def test_a_change_in_what_a_stored_function_closes_over_is_seen(hold):
     model = Box(hold(lambda x: inner(x)))
     jitted = om.filter_jit(lambda model, x: jax.tree.leaves(model.value)[0](x))
 
-    def thrice():
-        return [jitted(model, f32(3)) for _ in range(3)]
-
-    assert thrice() == [6] * 3
+    assert twice(jitted, model, f32(3)) == [6, 6]
     scale = 5
-    assert thrice() == [15] * 3
+    assert twice(jitted, model, f32(3)) == [15, 15]
     shifts[0] = 1
-    assert thrice() == [16] * 3
+    assert twice(jitted, model, f32(3)) == [16, 16]
     powers["x"] = 2
-    assert thrice() == [46] * 3
+    assert twice(jitted, model, f32(3)) == [46, 46]
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float64, np.float32])
 def test_numpy_arrays_are_taken_on_warm_calls(dtype):
     jitted, model = om.filter_jit(call), Gain(2)
-    assert [jitted(model, np.full(1, i, dtype)) for i in range(3)] == [0, 2, 4]
+    assert jitted(model, np.zeros(1, dtype)) == 0
+    assert [warm(jitted, model, np.full(1, i, dtype)) for i in (1, 2)] == [2, 4]
 
 
 def test_any_text_can_be_a_key_of_a_written_dict():
@@ -178,26 +205,9 @@ def test_any_text_can_be_a_key_of_a_written_dict():
         for key in keys:
             model.value[key] += 1
 
-    for _ in range(3):
-        add_one()
+    twice(add_one)
+    warm(add_one)
     assert model.value == {key: index + 3 for index, key in enumerate(keys)}
-
-
-def files_run(fn):
-    """The file of each of objmod's Python functions that `fn()` runs."""
-    files = []
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
-    )
-    try:
-        fn()
-    finally:
-        sys.setprofile(None)
-    return [name for name in files if name.startswith(om.__path__[0])]
-
-
-def is_slow(fn):
-    return any(name.endswith("entry.py") for name in files_run(fn))
 
 
 def train_step(model, optimizer, x):
@@ -212,8 +222,7 @@ def test_a_warm_call_runs_no_python_for_each_module(route):
         pair, x = (model, om.Optimizer(model, optax.sgd(0.1, 0.9))), f32(1)
         given, held = (pair, ()) if route == "argument" else ((), pair)
         jitted = om.filter_jit(lambda *args, held=held: train_step(*held, *args))
-        for _ in range(2):
-            jitted(*given, x)
+        twice(jitted, *given, x)
         counts.append(len(files_run(lambda: jitted(*given, x))))  # noqa: B023
     assert counts[0] == counts[1]
 
@@ -235,15 +244,15 @@ def test_alternating_models_and_modes_stay_warm():
 def test_a_captured_modules_changes_are_seen():
     model = Pair(Gain(2), 1)
     jitted = om.filter_jit(lambda x: model.left(x) + model.right)
-    found = [jitted(f32(1)), jitted(f32(1))]
+    found = twice(jitted, f32(1))
     model.left.w = f32(3)
-    found.append(jitted(f32(1)))
+    found += twice(jitted, f32(1))
     model.right = 2
-    found.append(jitted(f32(1)))
+    found += twice(jitted, f32(1))
     model.left = Gain(4)
-    found.append(jitted(f32(1)))
+    found += [jitted(f32(1)), *twice(jitted, f32(1))]
     model = Pair(Gain(5), 3)
-    assert [*found, jitted(f32(1))] == [3, 3, 4, 5, 6, 8]
+    assert [*found, jitted(f32(1))] == [3, 3, 4, 4, 5, 5, 6, 6, 6, 8]
 
 
 @pytest.mark.parametrize("hold", [lambda module: module, lambda module: [module]])
@@ -251,18 +260,18 @@ def test_a_captured_variable_that_moves_between_living_modules_is_seen(hold):
     choices = {2: hold(Gain(2)), 3: hold(Gain(3))}
     chosen = None
     jitted = om.filter_jit(lambda: jax.tree.leaves(chosen)[0] * 1)
-    for weight in (2, 2, 3, 3, 2):
+    for weight in (2, 3, 2):
         chosen = choices[weight]
-        assert jitted() == weight
+        assert twice(jitted) == [weight] * 2
 
 
 def test_an_edit_to_a_captured_list_or_dict_of_modules_is_seen():
     two, three = Gain(2), Gain(3)
     layers, heads = [two], {"main": two}
     jitted = om.filter_jit(lambda x: heads["main"](sum(layer(x) for layer in layers)))
-    found = [jitted(f32(1)), jitted(f32(1))]
+    found = twice(jitted, f32(1))
     layers.append(three)
-    found += [jitted(f32(1)), jitted(f32(1))]
+    found += twice(jitted, f32(1))
     heads["main"] = three
     assert [*found, jitted(f32(1))] == [4, 4, 10, 10, 15]
 
@@ -270,15 +279,15 @@ def test_an_edit_to_a_captured_list_or_dict_of_modules_is_seen():
 def test_a_field_read_through_vars_is_not_baked_in():
     gain = Gain(2)
     jitted = om.filter_jit(lambda: vars(gain)["w"] * 1)
-    assert jitted() == 2
+    assert twice(jitted) == [2, 2]
     gain.w = f32(5)
-    assert jitted() == 5
+    assert warm(jitted) == 5
 
 
 def test_changed_arguments_are_seen():
     jitted = om.filter_jit(lambda model, x, power=1: model(x) ** power)
     two, three, x = Gain(2), Gain(3), f32(1)
-    assert [jitted(two, x), jitted(two, x), jitted(three, x)] == [2, 2, 3]
+    assert [*twice(jitted, two, x), jitted(three, x)] == [2, 2, 3]
     assert [jitted(two, x, 2), jitted(two, x, 3), jitted(two, x, power=4)] == [4, 8, 16]
     assert jitted(two, f32([1, 2])).tolist() == [2, 4]
 
@@ -340,9 +349,10 @@ def inspect_arguments(*args, **kwargs):
 def test_a_change_of_arguments_after_warm_calls_is_seen(change, by_keyword):
     before, after = ARGUMENT_CHANGES[change](Gain(2), Gain(3))
     jitted = om.filter_jit(lambda *args, **kwargs: inspect_arguments(*args, **kwargs))
-    for given in (before, before, after, after, before):
+    for turn, given in enumerate((before, before, after, after, before)):
         args, kwargs = ((), dict(zip("pq", given, strict=False))) if by_keyword else (given, {})
-        (text, arrays), expected = jitted(*args, **kwargs), inspect_arguments(*args, **kwargs)
+        text, arrays = warm(jitted, *args, **kwargs) if turn % 2 else jitted(*args, **kwargs)
+        expected = inspect_arguments(*args, **kwargs)
         assert (text, [x.tolist() for x in arrays]) == (
             expected[0],
             [x.tolist() for x in expected[1]],
@@ -370,14 +380,14 @@ def test_the_keys_of_a_dict_of_arrays_are_watched(change, holder, size):
 
     model = holder({str(n): f32(n) for n in range(size - 1)} | {"a": f32(1)})
     jitted, before = om.filter_jit(keys), keys(model)
-    assert [jitted(model), jitted(model)] == [before, before]
+    assert twice(jitted, model) == [before, before]
     KEY_CHANGES[change](model.value)
-    assert [jitted(model), jitted(model)] == [keys(model)] * 2 != [before] * 2
+    assert twice(jitted, model) == [keys(model)] * 2 != [before] * 2
 
 
 def test_the_class_of_a_dict_of_arrays_is_watched():
     model, jitted = Box({"a": f32(1)}), om.filter_jit(lambda model: type(model.value).__name__)
-    assert [jitted(model), jitted(model)] == ["dict", "dict"]
+    assert twice(jitted, model) == ["dict", "dict"]
     model.value = collections.OrderedDict(model.value)
     assert jitted(model) == "OrderedDict"
 
@@ -389,8 +399,8 @@ def test_arrays_from_every_source_reach_their_places():
 
     jitted, model = om.filter_jit(functools.partial(digits, f32(1))), Gain(6)
     for last in (7, 8, 9):
-        found = jitted(f32(2), Batch(f32(3), f32(4)), {"a": f32(5)}, model, last=f32(last))
-        assert found == 1234560 + last
+        args = f32(2), Batch(f32(3), f32(4)), {"a": f32(5)}, model
+        assert twice(jitted, *args, last=f32(last)) == [1234560 + last] * 2
 
 
 VARIANTS = {
@@ -423,13 +433,14 @@ def test_a_call_that_comes_back_is_as_quick_as_it_was():
     for model in [*models, models[0]]:
         assert jitted(model, x) == model.w
     assert files_run(repeat) == at_first
+    assert warm(repeat) == 0
 
 
 def test_a_dropped_function_frees_what_it_captured_at_once():
     def run():
         model = Gain(2)
         jitted = om.filter_jit(lambda x: model(x))
-        assert [jitted(f32(1)) for _ in range(3)] == [2, 2, 2]
+        assert twice(jitted, f32(1)) == [2, 2]
         return weakref.ref(model)
 
     assert run()() is None
@@ -438,7 +449,7 @@ def test_a_dropped_function_frees_what_it_captured_at_once():
 @pytest.mark.parametrize("hold", [lambda m: m, lambda m: [m], lambda m: Batch(m, 1)])
 def test_a_dropped_argument_frees_its_arrays_at_once(hold):
     jitted, model = om.filter_jit(lambda held: jax.tree.leaves(held)[0] * 2), Gain(2)
-    assert [jitted(hold(model)) for _ in range(3)] == [4, 4, 4]
+    assert twice(jitted, hold(model)) == [4, 4]
     weight = weakref.ref(model.w)
     del model
     assert weight() is None
@@ -453,6 +464,7 @@ def test_a_replaced_child_is_freed_by_the_next_call(hold):
         model.value = hold(Gain(w))
         assert jitted(model) == 2 * w
         assert weight() is None
+        assert twice(jitted, model) == [2 * w] * 2
 
 
 def test_children_that_take_turns_stay_warm():
@@ -470,7 +482,7 @@ def test_a_named_module_at_a_dead_ones_address_is_not_taken_for_it():
         model = None
         model = cls()
         addresses.add(id(model))
-        assert [jitted(), jitted()] == [cls.__name__] * 2
+        assert twice(jitted) == [cls.__name__] * 2
     assert len(addresses) < 8
 
 
@@ -480,7 +492,7 @@ def test_a_new_module_at_a_dead_ones_address_is_not_taken_for_it():
     for w in range(20):
         model = Gain(w)
         addresses.add(id(model))
-        assert [jitted(model, x), jitted(model, x)] == [w, w]
+        assert twice(jitted, model, x) == [w, w]
         del model
     assert len(addresses) < 20
 
@@ -488,14 +500,14 @@ def test_a_new_module_at_a_dead_ones_address_is_not_taken_for_it():
 def test_none_is_not_taken_for_a_named_module_that_has_died():
     model = Gain(1)
     jitted = om.filter_jit(lambda: type(model).__name__)
-    assert [jitted(), jitted()] == ["Gain", "Gain"]
+    assert twice(jitted) == ["Gain", "Gain"]
     model = None
     assert jitted() == "NoneType"
 
 
 def test_changed_jax_settings_are_seen():
     jitted, model = om.filter_jit(lambda model: model.w * jnp.ones(())), Gain()
-    assert [jitted(model).dtype for _ in range(2)] == [jnp.float32] * 2
+    assert [result.dtype for result in twice(jitted, model)] == [jnp.float32] * 2
     with jax.enable_x64(True):
         assert jitted(model).dtype == jnp.float64
     assert jitted(model).dtype == jnp.float32
@@ -503,8 +515,7 @@ def test_changed_jax_settings_are_seen():
 
 def test_a_warm_function_keeps_no_module_or_array_alive():
     jitted, model = om.filter_jit(lambda model, x: model.value(x)), Box(Counter())
-    for _ in range(3):
-        jitted(model, f32(1))
+    twice(jitted, model, f32(1))
     child, weight = weakref.ref(model.value), weakref.ref(model.value.w)
     model.value = None
     gc.collect()
@@ -515,7 +526,7 @@ def test_a_container_read_out_before_a_warm_call_is_just_a_value():
     model, jitted = Everything(), om.filter_jit(call)
     for count in range(3):
         table, taps = model.table, model.taps
-        jitted(model, f32(1))
+        warm(jitted, model, f32(1)) if count else jitted(model, f32(1))
         assert (table["p"], taps[0]) == (1 + count, 3 + count)
 
 
@@ -523,7 +534,7 @@ def test_donation_takes_only_what_is_overwritten():
     model, jitted = Counter(), om.filter_jit(call, donate=True)
     for count in range(1, 4):
         before, x = om.state(model), f32(1)
-        jitted(model, x)
+        warm(jitted, model, x) if count > 1 else jitted(model, x)
         assert [array.is_deleted() for array in (before["calls"], before["w"], x)] == [1, 0, 0]
         assert model.calls == count
 
@@ -533,19 +544,7 @@ def test_donation_spares_an_array_that_has_come_to_be_held_twice():
         pair.left += 1
 
     pair, jitted = Pair(f32(0), f32(9)), om.filter_jit(bump, donate=True)
-    jitted(pair)
-    jitted(pair)
+    twice(jitted, pair)
     pair.right = pair.left
     jitted(pair)
     assert (pair.left, pair.right) == (3, 2)
-
-
-@pytest.mark.leaks_by_itself  # as does any error raised in a rule of plain JAX
-def test_a_plain_forward_rule_that_a_cached_trace_would_keep_is_refused():
-    gain, identity = Gain(), jax.custom_jvp(lambda x: x)
-    identity.defjvp(lambda primals, tangents: (primals[0], gain.w * tangents[0]))
-    assert om.filter_grad(identity)(f32(1)) == 2
-    gradient = om.filter_grad(om.filter_jit(lambda x: identity(x)))
-    for _ in range(2):
-        with pytest.raises(om.StructureError, match=r"read a Gain(?s:.*)om\.filter_custom_jvp"):
-            gradient(f32(1))
