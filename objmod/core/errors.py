@@ -2,19 +2,53 @@
 
 
 class ObjmodError(Exception):
-    """The base of every error that objmod raises."""
+    """The base of every error that objmod raises.
+
+    Example:
+        >>> try:
+        ...     om.Rng(0)
+        ... except om.ObjmodError as error:
+        ...     print(error)
+        om.Rng takes one JAX key, not 0. ...
+    """
 
 
 class MutationError(ObjmodError):
-    """A module was written where the write could not take effect as in eager Python."""
+    """A module was written where the write could not take effect as in eager Python.
+
+    Example:
+        >>> rng = om.Rng(jax.random.key(0))
+        >>> try:
+        ...     jax.jit(lambda: rng())()
+        ... except om.MutationError as error:
+        ...     print(error)
+        Rng.key was assigned inside a plain JAX transform, ...
+    """
 
 
 class StructureError(ObjmodError):
-    """Fields, paths, shapes or dtypes are not what the operation needs."""
+    """Fields, paths, shapes or dtypes are not what the operation needs.
+
+    Example:
+        >>> try:
+        ...     om.update(om.Shared(1.0), {"value": jnp.ones(2)})
+        ... except om.StructureError as error:
+        ...     print(error)
+        om.update cannot write:
+          value: has shape (), but was given float32[2] ...
+    """
 
 
 class CheckpointError(ObjmodError):
-    """A checkpoint could not be written, could not be read, or does not fit its target."""
+    """A checkpoint could not be written, could not be read, or does not fit its target.
+
+    Example:
+        >>> try:
+        ...     om.load("missing.safetensors", om.Shared(1.0))
+        ... except om.CheckpointError as error:
+        ...     print(error)
+        om.load could not open missing.safetensors: ...
+    """
 
 
 class FieldError(StructureError, AttributeError):
@@ -30,8 +64,26 @@ class BadValueError(StructureError, ValueError):
 
 
 class LostUpdateWarning(UserWarning):
-    """A copy made by a plain JAX transform was written and then dropped."""
+    """A copy made by a plain JAX transform was written and then dropped.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     key = jax.jit(lambda rng: rng())(om.Rng(jax.random.key(0)))
+        >>> caught[0].category.__name__
+        'LostUpdateWarning'
+    """
 
 
 class RecompileWarning(UserWarning):
-    """A jitted function keeps being traced because the same thing keeps changing."""
+    """A jitted function keeps being traced because the same thing keeps changing.
+
+    Example:
+        >>> import warnings
+        >>> show = om.filter_jit(lambda step: None)
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     for step in range(11):  # a Python int is static, so each is traced anew
+        ...         show(step)
+        >>> caught[0].category.__name__
+        'RecompileWarning'
+    """

@@ -23,12 +23,19 @@ OPAQUE = "objmod.opaque"
 
 
 def field(*, kind: type[Kind] | None = None, opaque: bool = False, **options: Any) -> Any:
-    """Declare a field. `options` are those of `dataclasses.field`.
+    """Declare a field.
 
     Args:
-        kind: The kind of every array below the field that declares none. A Python number
-            assigned to such a field becomes an array.
+        kind: The kind of every array below the field that declares none. A Python number assigned
+            to such a field becomes an array.
         opaque: Accept any value, compare it by identity and never look inside it.
+        **options: Those of `dataclasses.field`, such as `default`.
+
+    Example:
+        >>> class Scaled(om.Module):
+        ...     scale: jax.Array = om.field(kind=om.Param, default=1.0)
+        >>> Scaled()
+        Scaled(scale=Param(float32[]))
     """
     check_kind(kind)
     if kind is not None and opaque:
@@ -38,7 +45,17 @@ def field(*, kind: type[Kind] | None = None, opaque: bool = False, **options: An
 
 
 def buffer(**options: Any) -> Any:
-    """Declare a field whose arrays are not trained: `field(kind=Buffer, **options)`."""
+    """Declare a field whose arrays are not trained: `field(kind=Buffer, **options)`.
+
+    Args:
+        **options: Those of `dataclasses.field`, such as `default`.
+
+    Example:
+        >>> class Total(om.Module):
+        ...     total: jax.Array = om.buffer(default=0.0)
+        >>> Total()
+        Total(total=Buffer(float32[]))
+    """
     return field(kind=Buffer, **options)
 
 

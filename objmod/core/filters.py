@@ -20,7 +20,16 @@ Filter: TypeAlias = "type | str | Predicate | EllipsisType | All | Not | tuple[F
 
 @dataclasses.dataclass(frozen=True, init=False)
 class All:
-    """A filter for the arrays that match every one of `filters`."""
+    """A filter for the arrays that match every one of `filters`.
+
+    Args:
+        *filters: Any filters; see `om.state`.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> list(om.state(model, om.All(om.Param, lambda path, array: array.ndim > 1)))
+        ['weight']
+    """
 
     filters: tuple[Filter, ...]
 
@@ -30,7 +39,16 @@ class All:
 
 @dataclasses.dataclass(frozen=True)
 class Not:
-    """A filter for the arrays that do not match `filter`."""
+    """A filter for the arrays that do not match `filter`.
+
+    Args:
+        filter: Any filter; see `om.state`.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> list(om.state(model, om.Not("bias")))
+        ['weight']
+    """
 
     filter: Filter
 

@@ -41,6 +41,15 @@ class GraphDef:
     """The structure of an object: its classes, static values and sharing, without its arrays.
 
     It is immutable and hashable, equal for equal structure, and a pytree with no leaves.
+
+    Args:
+        structure: Internal. Get a `GraphDef` from `om.split`, not from this constructor.
+        statics: Likewise.
+
+    Example:
+        >>> graph, _ = om.split(om.Shared(1.0))
+        >>> graph == om.split(om.Shared(2.0))[0]
+        True
     """
 
     __slots__ = ("_hash", "_layout", "statics", "structure")

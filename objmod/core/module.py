@@ -49,6 +49,17 @@ class Module(Node, metaclass=_ModuleMeta):
 
     Fields hold arrays, modules, static Python values, and containers of those. Modules are
     compared by identity, and one module held in two places is shared.
+
+    Example:
+        >>> class Counter(om.Module):
+        ...     weight: jax.Array
+        ...     calls: jax.Array = om.buffer(default=0)
+        ...     def __call__(self, x):
+        ...         self.calls += 1
+        ...         return self.weight * x
+        >>> counter = Counter(jnp.array(2.0))
+        >>> print(om.filter_jit(counter)(3.0), counter.calls)
+        6.0 1
     """
 
     def __init_subclass__(cls, *, kw_only: bool = False, **options: Any):

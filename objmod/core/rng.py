@@ -28,6 +28,11 @@ class Rng(Module):
 
     Args:
         key: A typed or a legacy JAX key.
+
+    Example:
+        >>> rng = om.Rng(jax.random.key(0))
+        >>> print(rng() == rng())
+        False
     """
 
     key: Key[Array, "*replicas"] = field(kind=RngState)

@@ -19,6 +19,11 @@ class Shared(Module):
     Args:
         array: What `value` holds.
         kind: The array's kind, if not that of the fields that hold this module.
+
+    Example:
+        >>> weight = om.Shared(jnp.ones(2))
+        >>> list(om.state({"encoder": weight, "decoder": weight}))
+        ['encoder.value']
     """
 
     value: Shaped[Array, "..."]

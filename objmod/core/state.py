@@ -32,6 +32,16 @@ def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
 
     Each array goes to the first filter that matches it; one that none matches raises. With no
     filter there is one state, which holds everything.
+
+    Args:
+        obj: A module, or a pytree of modules and arrays.
+        *filters: Which arrays go to each state; see `om.state`.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> graph, weights, rest = om.split(model, "weight", ...)
+        >>> list(weights), list(rest)
+        (['weight'], ['bias'])
     """
     flat = _take(obj)
     order = flat.layout.order
@@ -43,7 +53,20 @@ def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
 
 
 def state(obj: Any, filter: Filter = ...) -> State:
-    """The arrays of `obj` that match `filter`, by dotted path."""
+    """The arrays of `obj` that match `filter`, by dotted path.
+
+    Args:
+        obj: A module, or a pytree of modules and arrays.
+        filter: Which arrays to take. A filter is a kind (`om.Param`), a module class (every array
+            in or below such a module), a glob over whole paths (`"encoder.*"`), a function `(path,
+            array) -> bool`, `...` for everything, a tuple of filters for any of them, `om.All` or
+            `om.Not`.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> om.state(model, "bias")
+        {'bias': Array([0., 0., 0.], dtype=float32)}
+    """
     flat = _take(obj)
     return flat.by_path(select(filter, flat))
 
@@ -74,7 +97,17 @@ def _as_array(value: Any, current: Any = None, path: str = "") -> Any:
 
 
 def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
-    """A new object from what `split` gave. No `__init__` runs."""
+    """A new object from what `split` gave. No `__init__` runs.
+
+    Args:
+        graph: The structure that `om.split` gave.
+        *states: Dicts from path to array, which together hold each array of `graph` once.
+
+    Example:
+        >>> graph, _ = om.split(om.Shared(1.0))
+        >>> print(om.merge(graph, {"value": jnp.array(5.0)}).value)
+        5.0
+    """
     if not isinstance(graph, GraphDef):
         raise BadTypeError(
             f"om.merge takes a GraphDef first, not a {type(graph).__name__}.\n"
@@ -100,6 +133,16 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
     """Write the arrays of `states` into `obj`, in place.
 
     An unknown path or a wrong shape raises, listing all of them, and nothing is changed.
+
+    Args:
+        obj: A module, or a pytree of modules and arrays.
+        *states: Dicts from path to array. Arrays that they do not name stay as they are.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> om.update(model, {"bias": jnp.ones(3)})
+        >>> print(model.bias)
+        [1. 1. 1.]
     """
     flat = survey(obj)
     found, problems = _match(flat.layout, states)
@@ -122,6 +165,17 @@ def copy_array(array: Any) -> Any:
 
 
 def clone(obj: T) -> T:
-    """An independent copy of `obj`, with the same sharing inside it."""
+    """An independent copy of `obj`, with the same sharing inside it.
+
+    Args:
+        obj: A module, or a pytree of modules and arrays.
+
+    Example:
+        >>> gain = om.Shared(2.0)
+        >>> copy = om.clone(gain)
+        >>> copy.value += 1
+        >>> print(gain.value, copy.value)
+        2.0 3.0
+    """
     flat = _take(obj)
     return flat.rebuild(map(copy_array, flat.arrays))

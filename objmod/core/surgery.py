@@ -18,7 +18,17 @@ T = TypeVar("T")
 
 
 def modules(obj: Any, cls: type[T] = Node) -> list[tuple[str, T]]:
-    """Each module of class `cls` in `obj`, once, with its first path. The root's path is ""."""
+    """Each module of class `cls` in `obj`, once, with its first path. The root's path is "".
+
+    Args:
+        obj: A module, or a pytree of modules.
+        cls: The class to look for. By default, every module is listed.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> [path for path, _ in om.modules({"head": model, "act": nn.Identity()}, nn.Linear)]
+        ['head']
+    """
     flat = flatten(obj, allow_hidden=True)
     pairs = [(path, flat.modules[node]) for node, path in flat.layout.module_paths.items()]
     return [(path, module) for path, module in pairs if isinstance(module, cls)]
@@ -29,6 +39,17 @@ def replace(obj: Any, cls: type[T], fn: Callable[[T], Any]) -> None:
 
     A shared module is swapped once and stays shared. Replacements are not entered, so `fn` may
     wrap the module that it is given.
+
+    Args:
+        obj: A module, or a list or dict that holds modules.
+        cls: The class of the modules to swap. If there is none, this raises.
+        fn: Takes each such module, and returns what takes its place.
+
+    Example:
+        >>> layers = [nn.Linear(2, 2, key=jax.random.key(0))]
+        >>> om.replace(layers, nn.Linear, lambda linear: nn.Identity())
+        >>> layers
+        [Identity()]
     """
     flat = flatten_unchecked(obj, keep=lambda found: found is not obj and isinstance(found, cls))
     targets = {id(module) for module in flat.kept}
@@ -96,6 +117,15 @@ def freeze(obj: T, filter: Filter = ...) -> T:
     """Make the matching parameters `Frozen`, in place, and return `obj`.
 
     They get no gradient, optimizer state or weight decay, and stay frozen when assigned to.
+
+    Args:
+        obj: A module, or a pytree of modules and arrays.
+        filter: Which parameters to freeze; see `om.state`. One that matches none raises.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> om.freeze(model, "weight")
+        Linear(weight=Frozen(float32[2, 3]), bias=Param(float32[3]))
     """
     flat = survey(obj)
     params = [i for i in flat.layout.order if issubclass(flat.unfrozen_kind(i), Param)]
@@ -107,7 +137,17 @@ def freeze(obj: T, filter: Filter = ...) -> T:
 
 
 def unfreeze(obj: T, filter: Filter = ...) -> T:
-    """Give the matching frozen arrays their former kind, in place, and return `obj`."""
+    """Give the matching frozen arrays their former kind, in place, and return `obj`.
+
+    Args:
+        obj: A module, or a pytree of modules and arrays.
+        filter: Which arrays to unfreeze; see `om.state`.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> om.unfreeze(om.freeze(model), "bias")
+        Linear(weight=Frozen(float32[2, 3]), bias=Param(float32[3]))
+    """
     flat = survey(obj)
     _set_frozen(_matching(filter, flat.layout.frozen, flat), False, flat)
     return obj

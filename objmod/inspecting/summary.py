@@ -43,6 +43,14 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
         model: A module, a bound method of one or, without inputs, any pytree of modules.
         *example_inputs: Arrays or `jax.ShapeDtypeStruct`s, or anything else that `model` takes.
         **options: Keyword arguments for `model`.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> print(om.summary(model, jnp.ones((5, 2))))
+        ┌...
+        │ (root) │ Linear │ float32[5, 3] │ 9 (36 B) │
+        ...
+        In all: 9 (36 B)
     """
     flat = survey(model)
     has_inputs = bool(example_inputs or options)

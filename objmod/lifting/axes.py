@@ -20,8 +20,17 @@ from objmod.core.tree import join, keyed_children, leaves_with_paths, open_conta
 class Axes:
     """An entry of `in_axes` or `out_axes` that gives arrays their axes by filter.
 
-    For example, `Axes({om.Param: 0, ...: None})`. The first match wins, and an array that no
-    filter matches raises. Shardings and partition specs can be given in the same way.
+    The first match wins, and an array that no filter matches raises. Shardings and partition specs
+    can be given in the same way.
+
+    Args:
+        rules: A dict from filter to axis, such as `{om.Param: 0, ...: None}`.
+
+    Example:
+        >>> parts = [om.Shared(jnp.arange(3.0)), om.Shared(10)]
+        >>> axes = om.Axes({om.Param: 0, ...: None})
+        >>> print(om.filter_vmap(lambda p: p[0].value + p[1].value, axes)(parts))
+        [10. 11. 12.]
     """
 
     rules: tuple[tuple[Filter, Any], ...]

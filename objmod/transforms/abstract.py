@@ -21,6 +21,16 @@ def filter_eval_shape(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """What `fn` would return, with a `jax.ShapeDtypeStruct` for each array. Nothing is changed.
 
     Every module in the result is such an abstract copy, even one that already existed.
+
+    Args:
+        fn: The function to trace.
+        *args: Its arguments, in which a `jax.ShapeDtypeStruct` may stand for an array.
+        **kwargs: Its keyword arguments.
+
+    Example:
+        >>> model = om.filter_eval_shape(nn.Linear, 1000, 1000, key=jax.random.key(0))
+        >>> model.weight
+        ShapeDtypeStruct(shape=(1000, 1000), dtype=float32)
     """
 
     def copy_result(call: LiftedCall, result: Any) -> list[Any]:
@@ -47,5 +57,13 @@ def filter_make_jaxpr(fn: Any = None) -> Any:
 
     The inputs are the bare array arguments, then the arrays of each module touched. The outputs
     are the result's arrays, then those written.
+
+    Args:
+        fn: The function to trace.
+
+    Example:
+        >>> gain = om.Shared(2.0)
+        >>> om.filter_make_jaxpr(lambda x: gain.value * x)(jnp.ones(3))
+        { lambda ; a:f32[3] b:f32[]. let c:f32[3] = mul b a in (c,) }
     """
     return wrap(_make_jaxpr, fn)

@@ -137,6 +137,12 @@ def filter_grad(
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
         wrt: Which arrays of those arguments to differentiate. An argument that is itself an
             array or a float always is.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> print(om.filter_grad(cube)(om.Shared(2.0)).value)
+        12.0
     """
     return wrap(_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
@@ -152,7 +158,21 @@ def filter_value_and_grad(
 def filter_value_and_grad(
     fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
 ) -> Any:
-    """`jax.value_and_grad` for functions that use modules. See `filter_grad`."""
+    """`jax.value_and_grad` for functions that use modules. See `filter_grad`.
+
+    Args:
+        fn: A function that returns a scalar.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> value, gradient = om.filter_value_and_grad(cube)(om.Shared(2.0))
+        >>> print(value, gradient.value)
+        8.0 12.0
+    """
     return wrap(_value_and_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
 
@@ -167,7 +187,21 @@ def filter_jacfwd(
 def filter_jacfwd(
     fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
 ) -> Any:
-    """`jax.jacfwd` for functions that use modules: a gradient in the place of each output."""
+    """`jax.jacfwd` for functions that use modules: a gradient in the place of each output.
+
+    Args:
+        fn: A function that returns arrays.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> print(om.filter_jacfwd(cube)(om.Shared(jnp.ones(2))).value)
+        [[3. 0.]
+         [0. 3.]]
+    """
     return wrap(_jacfwd, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
 
@@ -182,7 +216,21 @@ def filter_jacrev(
 def filter_jacrev(
     fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
 ) -> Any:
-    """`jax.jacrev` for functions that use modules: a gradient in the place of each output."""
+    """`jax.jacrev` for functions that use modules: a gradient in the place of each output.
+
+    Args:
+        fn: A function that returns arrays.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> print(om.filter_jacrev(cube)(om.Shared(jnp.ones(2))).value)
+        [[3. 0.]
+         [0. 3.]]
+    """
     return wrap(_jacrev, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
 
@@ -197,7 +245,20 @@ def filter_hessian(
 def filter_hessian(
     fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
 ) -> Any:
-    """`jax.hessian` for functions that use modules: `hessian.weight.bias` is one block."""
+    """`jax.hessian` for functions that use modules: `hessian.weight.bias` is one block.
+
+    Args:
+        fn: The function to differentiate twice.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> print(om.filter_hessian(cube)(om.Shared(3.0)).value.value)
+        18.0
+    """
     return wrap(_hessian, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
 
 
@@ -216,6 +277,20 @@ def filter_vjp(
     """`jax.vjp` for functions that use modules: `(output, pullback)`, then `aux` if there is one.
 
     Writes happen now, and not when the pullback is called. `None` in a cotangent is zero.
+
+    Args:
+        fn: The function to differentiate.
+        *primals: Its arguments. The pullback gives a gradient for each.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        wrt: Which arrays of the arguments to differentiate, as for `om.filter_grad`.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> output, pullback = om.filter_vjp(cube, om.Shared(2.0))
+        >>> (gradient,) = pullback(1.0)
+        >>> print(output, gradient.value)
+        8.0 12.0
     """
     call = Differentiable(fn, primals, has_aux)
     _, pullback, arrays = jax.vjp(call.run, call.choose(wrt), has_aux=True)
@@ -236,6 +311,18 @@ def filter_jvp(
     """`jax.jvp` for functions that use modules: `(output, tangent)`, then `aux` if there is one.
 
     A module's tangent is a module of its class. `None` stands for what is not differentiated.
+
+    Args:
+        fn: The function to differentiate.
+        primals: A tuple of its arguments.
+        tangents: A tuple with a tangent for each.
+        has_aux: Whether `fn` returns a pair, whose second part is passed through.
+
+    Example:
+        >>> def cube(gain):
+        ...     return gain.value**3
+        >>> print(*om.filter_jvp(cube, (om.Shared(2.0),), (om.Shared(1.0),)))
+        8.0 12.0
     """
     if not all(isinstance(x, tuple | list) for x in (primals, tangents)) or (
         len(primals) != len(tangents)

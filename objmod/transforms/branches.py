@@ -103,7 +103,22 @@ def filter_cond(
     false_fn: Callable[..., R],
     *operands: Any,
 ) -> R:
-    """`jax.lax.cond` for functions that use modules. Only the taken branch's writes happen."""
+    """`jax.lax.cond` for functions that use modules. Only the taken branch's writes happen.
+
+    Args:
+        pred: One boolean, which may be traced.
+        true_fn: What to run if it is true.
+        false_fn: What to run otherwise. It must return the same structure, shapes and dtypes.
+        *operands: The arguments of either.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> def bump(x):
+        ...     count.value += 1
+        ...     return 2 * x
+        >>> print(om.filter_cond(False, bump, jnp.negative, jnp.array(3)), count.value)
+        -3 0
+    """
     return _branch("filter_cond", pred, [true_fn, false_fn], operands)
 
 
@@ -111,7 +126,21 @@ def filter_cond(
 def filter_switch(
     index: int | Int[Array, ""], branches: Sequence[Callable[..., R]], *operands: Any
 ) -> R:
-    """`jax.lax.switch` for functions that use modules. As there, `index` is clamped."""
+    """`jax.lax.switch` for functions that use modules. As there, `index` is clamped.
+
+    Args:
+        index: One integer, which may be traced.
+        branches: Functions that all return the same structure, shapes and dtypes.
+        *operands: The arguments of the chosen one.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> def bump(x):
+        ...     count.value += 1
+        ...     return 2 * x
+        >>> print(om.filter_switch(1, [jnp.negative, bump], jnp.array(3)), count.value)
+        6 1
+    """
     if not (branches := list(branches)):
         raise BadValueError("filter_switch was given no branches. Pass at least one function.")
     return _branch("filter_switch", index, branches, operands)

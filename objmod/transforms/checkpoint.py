@@ -37,5 +37,19 @@ def filter_checkpoint(
     """`jax.checkpoint` for functions that use modules.
 
     Writes happen once, and the recomputation sees the state and the noise of the forward pass.
+
+    Args:
+        fn: The function to recompute in the backward pass.
+        policy: Which intermediates to store instead, from `jax.checkpoint_policies`.
+        prevent_cse: Keep the compiler from merging the two runs. It is not needed inside a scan.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> @om.filter_checkpoint
+        ... def square(x):
+        ...     count.value += 1
+        ...     return x**2
+        >>> print(om.filter_grad(square)(3.0), count.value)
+        6.0 1
     """
     return wrap(_checkpoint, fn, policy=policy, prevent_cse=prevent_cse)

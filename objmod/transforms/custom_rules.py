@@ -181,6 +181,15 @@ def filter_custom_vjp(fn: Callable[P, R]) -> CustomVJP[P, R]:
 
     `bwd` returns a gradient for each argument: a module of the same class for a module, with
     `None` for whatever is zero. Writing to a module, or reaching one by closure, raises.
+
+    Args:
+        fn: A function whose arguments can all be given by position.
+
+    Example:
+        >>> read = om.filter_custom_vjp(lambda gain: gain.value)
+        >>> read.defvjp(lambda gain: (gain.value, None), lambda _, g: (om.Shared(-g),))
+        >>> print(om.filter_grad(read)(om.Shared(2.0)).value)
+        -1.0
     """
     return wrap(_custom_vjp, fn, CustomVJP, rules=None)
 
@@ -190,5 +199,16 @@ def filter_custom_jvp(fn: Callable[P, R]) -> CustomJVP[P, R]:
 
     A module's tangent is a module of its class. Writing to a module, or reaching one by closure,
     raises.
+
+    Args:
+        fn: A function whose arguments can all be given by position.
+
+    Example:
+        >>> rounded = om.filter_custom_jvp(lambda gain: jnp.round(gain.value))
+        >>> @rounded.defjvp
+        ... def straight_through(primals, tangents):
+        ...     return rounded(*primals), tangents[0].value
+        >>> print(om.filter_grad(rounded)(om.Shared(2.3)).value)
+        1.0
     """
     return wrap(_custom_jvp, fn, CustomJVP, rules=None)

@@ -58,6 +58,13 @@ class Lazy(Module):
 
     Attributes:
         layer: The built module, or `None`. Once it is built, `build` and `key` are `None`.
+
+    Example:
+        >>> def build(x, key):
+        ...     return nn.Linear(x.shape[-1], 2 * x.shape[-1], key=key)
+        >>> layer = om.materialize(nn.Lazy(build, key=jax.random.key(0)), jnp.ones(3))
+        >>> layer(jnp.ones(3)).shape
+        (6,)
     """
 
     layer: Any
@@ -109,6 +116,16 @@ def materialize(fn: F, /, *example_inputs: Any, **options: Any) -> F:
     """Run `fn` abstractly, build every `nn.Lazy` that it reaches, and return `fn`.
 
     No other state changes. `fn` is any callable, and may reach a `Lazy` through any transform.
+
+    Args:
+        fn: A model, or a function that calls one.
+        *example_inputs: Its arguments. Only the shapes and dtypes of arrays matter.
+        **options: Its keyword arguments.
+
+    Example:
+        >>> model = om.materialize(nn.LazyLinear(3, key=jax.random.key(0)), jnp.ones(5))
+        >>> model.layer.weight.shape
+        (5, 3)
     """
 
     def dry_run_and_build() -> bool:

@@ -76,6 +76,22 @@ def filter_scan(
     Writes to captured and carried modules pass from step to step, and must keep structure,
     shapes and dtypes. Modules in `xs` are stacked layers: each step gets one slice, and its
     writes are stacked back.
+
+    Args:
+        fn: Takes `(carry, x)` and returns `(carry, y)`. The `y`s are stacked.
+        init: The first carry.
+        xs: Arrays or stacked modules, which are sliced along their first axis.
+        length: The number of steps, needed if `xs` has no array.
+        reverse: Go from the last slice to the first.
+        unroll: How many steps to compile as one iteration, or `True` for all.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> def step(total, x):
+        ...     count.value += 1
+        ...     return total + x, total
+        >>> print(*om.filter_scan(step, 0, jnp.array([1, 2, 3])), count.value)
+        6 [0 1 3] 3
     """
     carry = Carry(init, "filter_scan")
     flat = flatten(xs)
@@ -116,7 +132,21 @@ def _while(programs: Sequence[Program], written: Any, env: Environment, init: An
 
 @explained
 def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], init: C) -> C:
-    """`jax.lax.while_loop` for functions that use modules. The predicate may write too."""
+    """`jax.lax.while_loop` for functions that use modules. The predicate may write too.
+
+    Args:
+        cond_fn: Takes the carry, and returns one boolean: whether to go on.
+        body_fn: Takes the carry, and returns the next.
+        init: The first carry.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> def bump(x):
+        ...     count.value += 1
+        ...     return 2 * x
+        >>> print(om.filter_while_loop(lambda x: x < 5, bump, 1), count.value)
+        8 3
+    """
     carry = Carry(init, "filter_while_loop")
     body = carry.stage_body(lambda _, value, __: (body_fn(value), None), [])
 
@@ -161,6 +191,20 @@ def filter_fori_loop(
     """`jax.lax.fori_loop` for functions that use modules.
 
     As in JAX, reverse-mode differentiation needs bounds that are not traced.
+
+    Args:
+        lower: The first index.
+        upper: The index at which to stop, which is not run.
+        body_fn: Takes `(index, carry)`, and returns the next carry.
+        init: The first carry.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> def add(index, carry):
+        ...     count.value += index
+        >>> om.filter_fori_loop(0, 4, add, None)
+        >>> print(count.value)
+        6
     """
     bounds = lower, upper
     if any(jnp.ndim(b) or not jnp.issubdtype(jnp.result_type(b), jnp.integer) for b in bounds):

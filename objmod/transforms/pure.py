@@ -44,9 +44,17 @@ class Snapshot(eqx.Module, Generic[T]):
 def pure(module: T) -> Snapshot[T]:
     """An immutable, differentiable and callable `eqx.Module` snapshot, for other libraries.
 
-    `module` may also be a bound method or a partial of a module. Each `Rng` inside gets one fresh
-    key: every call of the snapshot draws the same noise, and the original moves on. Any other
-    write raises. `snapshot.unwrap()` gives a new module.
+    Each `Rng` inside gets one fresh key: every call of the snapshot draws the same noise, and the
+    original moves on. Any other write raises. `snapshot.unwrap()` gives a new module.
+
+    Args:
+        module: A module, or a bound method or a partial of one.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> snapshot = om.pure(model)
+        >>> jax.jit(lambda f, x: f(x))(snapshot, jnp.ones(2)).shape
+        (3,)
     """
     refuse_unstorable(module, "om.pure")
     flat = survey(module)

@@ -185,6 +185,15 @@ def filter_shard_map(
         check_vma: As for `jax.shard_map`. Without it, writes to replicated state raise.
         rng: Whether a replicated `Rng` gives each device along the mesh axes in `in_specs` its
             own keys ("split"), or all the "same".
+
+    Example:
+        >>> gain = om.Shared(2.0)
+        >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+        >>> @om.filter_shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P())
+        ... def total(x):
+        ...     return jax.lax.psum(gain.value * x.sum(), "data")
+        >>> print(total(jnp.ones(4)))
+        8.0
     """
     check_rng_mode(rng)
     specs = in_specs, out_specs

@@ -119,6 +119,12 @@ def filter_vmap(
         axis_name: A name for collectives such as `jax.lax.pmean`.
         axis_size: The number of lanes, needed if no argument is mapped.
         rng: Whether an unmapped `Rng` gives each lane its own keys ("split") or all the "same".
+
+    Example:
+        >>> keys = jax.random.split(jax.random.key(0), 4)
+        >>> ensemble = om.filter_vmap(lambda key: nn.Linear(2, 3, key=key))(keys)
+        >>> om.filter_vmap(lambda model: model(jnp.ones(2)))(ensemble).shape
+        (4, 3)
     """
     check_rng_mode(rng)
     options = {"axis_name": axis_name, "axis_size": axis_size, "rng": rng}

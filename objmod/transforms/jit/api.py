@@ -232,6 +232,16 @@ def filter_jit(
             `state`, `split` and `pure` that hold them become invalid.
         in_shardings: As for `jax.jit`; a module's entry may be a `{filter: sharding}` dict.
         out_shardings: Likewise, for the result.
+
+    Example:
+        >>> count = om.Shared(0)
+        >>> @om.filter_jit
+        ... def add(amount):
+        ...     count.value += amount
+        >>> add(jnp.array(2))
+        >>> add(jnp.array(3))
+        >>> print(count.value)
+        5
     """
     shardings = {"in_shardings": in_shardings, "out_shardings": out_shardings}
     return wrap(_jit, fn, _Jitted, donate=donate, **shardings)
