@@ -225,7 +225,9 @@ def test_batch_norm_without_the_axis_raises(mesh):
         over_x(model)(jax.device_put(X[:, None], P("x")))
 
 
-@pytest.mark.parametrize("gradient_is", ["inside", "outside"])
+@pytest.mark.parametrize(
+    "gradient_is", ["inside", pytest.param("outside", marks=pytest.mark.leaks_by_itself)]
+)
 def test_training_equals_one_device(mesh, gradient_is):
     batch = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
 
