@@ -44,6 +44,7 @@ from objmod.nn.pooling import (
     MaxPool3d,
 )
 from objmod.nn.recurrent import RNN, Bidirectional
+from objmod.nn.upsampling import Upsample
 from objmod.nn.weight_norms import SpectralNorm, WeightNorm
 
 __all__ = [
@@ -99,6 +100,7 @@ __all__ = [
     "Sequential",
     "SpectralNorm",
     "Stack",
+    "Upsample",
     "WeightNorm",
     "add_lora",
     "merge_lora",

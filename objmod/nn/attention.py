@@ -1,7 +1,6 @@
 """Multi-head attention."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,13 +19,17 @@ from objmod.nn.checks import (
     check_sizes,
     checked_input,
     checked_mask,
-    checked_number,
     describe,
+    is_integer,
     mismatch,
 )
+from objmod.nn.dot_product import Implementation, Reach, attend
 from objmod.nn.dropout import Dropout
 from objmod.nn.linear import Linear
-from objmod.nn.parameters import LECUN_NORMAL, ZEROS, cast, check_dtype, widened
+from objmod.nn.meshes import sharded_like
+from objmod.nn.parameters import LECUN_NORMAL, ZEROS, cast, check_dtype
+from objmod.nn.settings import Setting, checked_setting
+from objmod.nn.sizes import is_symbolic
 
 
 class MultiheadAttention(om.Module):
@@ -42,6 +45,9 @@ class MultiheadAttention(om.Module):
         kdim: The number of features of the keys; by default `embed_dim`.
         vdim: That of the values; by default `kdim`.
         rotary: A `RotaryEmbedding`, applied to the heads of the queries and keys.
+        window: Let a query see only the keys up to `(before, after)` positions from its own; one
+            integer stands for both. It is JAX's `local_window_size`.
+        implementation: `"xla"` or `"cudnn"`, for `jax.nn.dot_product_attention`.
         use_bias: Whether to learn a bias.
         dtype: How the parameters are stored.
         weight_init: One of `jax.nn.initializers`; LeCun normal by default.
@@ -67,18 +73,24 @@ class MultiheadAttention(om.Module):
     # The projections know these too, but surgery may put any callable in their place.
     input_sizes: tuple[int, int, int]
     head_dim: int
+    # Read these through `vars`: older pickles lack them, and reading an unset field would write
+    # its default, which a loop refuses. They are private, as a subclass may have its own `window`.
+    _window: tuple[int, int] | None = om.field(default=None, repr=False)
+    _implementation: Implementation | None = om.field(default=None, repr=False)
 
     def __init__(
         self,
         embed_dim: int,
         num_heads: int,
-        dropout: float = 0.0,
+        dropout: Setting = 0.0,
         *,
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
         kdim: int | None = None,
         vdim: int | None = None,
         rotary: Callable[..., Any] | None = None,
+        window: int | Sequence[int] | None = None,
+        implementation: Implementation | None = None,
         use_bias: bool = True,
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
@@ -97,7 +109,7 @@ class MultiheadAttention(om.Module):
         check_dtype(self, dtype)
         if rotary is not None:
             check_callable(self, "rotary", rotary, "Pass nn.RotaryEmbedding().")
-        rate = checked_number(self, "dropout", dropout, most=1.0)
+        rate = checked_setting(self, "dropout", dropout, most=1.0)
         linear = functools.partial(
             Linear, use_bias=use_bias, dtype=dtype, weight_init=weight_init, bias_init=bias_init
         )
@@ -106,11 +118,45 @@ class MultiheadAttention(om.Module):
         self.k_proj = linear(kdim, num_kv_heads * head_dim, key=keys[1])
         self.v_proj = linear(vdim, num_kv_heads * head_dim, key=keys[2])
         self.out_proj = linear(num_heads * head_dim, embed_dim, key=keys[3])
-        self.dropout = Dropout(rate, key=keys[4]) if rate else None
+        self.dropout = Dropout(rate, key=keys[4]) if isinstance(rate, jax.Array) or rate else None
         self.rotary = rotary
         self.cache = None
         self.input_sizes = embed_dim, kdim, vdim
         self.head_dim = head_dim
+        self._window = self._checked_window(window)
+        self._implementation = self._checked_implementation(implementation)
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        """How many keys before and after its own position a query may see. It can be assigned."""
+        return vars(self).get("_window")
+
+    @window.setter
+    def window(self, window: int | Sequence[int] | None) -> None:
+        self._window = self._checked_window(window)
+
+    @property
+    def implementation(self) -> Implementation | None:
+        """The kernel that `jax.nn.dot_product_attention` is asked for. It can be assigned."""
+        return vars(self).get("_implementation")
+
+    @implementation.setter
+    def implementation(self, implementation: Implementation | None) -> None:
+        self._implementation = self._checked_implementation(implementation)
+
+    def _checked_window(self, window: Any) -> tuple[int, int] | None:
+        if window is None:
+            return None
+        pair = tuple(window) if isinstance(window, Sequence) else (window, window)
+        if len(pair) != 2 or not all(is_integer(size) and size >= 0 for size in pair):
+            expected = "window to be an integer of at least 0, or a pair (before, after)"
+            raise mismatch(self, expected, describe(window))
+        return int(pair[0]), int(pair[1])
+
+    def _checked_implementation(self, name: Any) -> Implementation | None:
+        if name not in (None, "xla", "cudnn"):
+            raise mismatch(self, 'implementation to be "xla", "cudnn" or None', describe(name))
+        return name
 
     def init_cache(
         self, max_length: int, batch_shape: Sequence[int] = (), *, dtype: DTypeLike | None = None
@@ -124,15 +170,42 @@ class MultiheadAttention(om.Module):
         """
         if not isinstance(batch_shape, Sequence):
             raise mismatch(self, "batch_shape to be a tuple of sizes", describe(batch_shape))
-        check_sizes(self, max_length=max_length)
-        _, projection = om.modules(self.k_proj, Linear)[0]  # it may be wrapped, as by `LoRA`
-        *stacked, _, features = projection.weight.shape  # as the blocks of a `Stack` are
-        shape = *stacked, *batch_shape, max_length, features // self.head_dim, self.head_dim
-        dtype = projection.weight.dtype if dtype is None else dtype
+        if not is_symbolic(max_length):
+            check_sizes(self, max_length=max_length)
+        projections = self.k_proj, self.v_proj, self.q_proj, self.out_proj
+        weights = [linear.weight for _, linear in om.modules(projections, Linear)]
+        # The blocks of a `Stack` have leading axes, and so may a projection that is one itself.
+        stacked = min((weight.shape[:-2] for weight in weights), key=len, default=())
+        heads = self._key_features(stacked) // self.head_dim
+        if dtype is None:
+            dtype = weights[0].dtype if weights else jnp.float32
         check_dtype(self, dtype)
+        shape = *stacked, *batch_shape, max_length, heads, self.head_dim
         self.cache = KeyValueCache(
             jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(stacked, jnp.int32)
         )
+
+    def _key_features(self, stacked: tuple[int, ...]) -> int:
+        """The size of the last axis that `k_proj` gives, which may be any callable."""
+        if hasattr(self.k_proj, "out_features"):
+            return self.k_proj.out_features
+        positions = 5, 7  # sizes that a stack of weights is unlikely to broadcast against
+
+        def project(projection: Any) -> Array:
+            return projection(jnp.zeros((*positions, self.input_sizes[1])))
+
+        fix = "Assign a cache of zeros yourself: nn.KeyValueCache(keys, values, length)."
+        error = mismatch(self, "a k_proj whose sizes a dry run shows", describe(self.k_proj), fix)
+        try:
+            mapped = functools.reduce(
+                lambda fn, size: om.filter_vmap(fn, axis_size=size), reversed(stacked), project
+            )
+            shape = om.filter_eval_shape(mapped, self.k_proj).shape
+        except (TypeError, ValueError) as reason:
+            raise error from reason
+        if shape[:-1] != (*stacked, *positions):
+            raise error
+        return shape[-1]
 
     def __call__(
         self,
@@ -145,6 +218,8 @@ class MultiheadAttention(om.Module):
         bias: Float[Array, "..."] | None = None,
         is_causal: bool = False,
         positions: Real[Array, "... queries"] | None = None,
+        window: int | Sequence[int] | None = None,
+        implementation: Implementation | None = None,
     ) -> Float[Array, "*batch queries embed_dim"]:
         """Attend from `query` to `key` and `value`. A query that may see no key gathers zeros.
 
@@ -161,15 +236,22 @@ class MultiheadAttention(om.Module):
             is_causal: Let no query see a later key.
             positions: For `rotary`, if the queries and keys do not simply count up from 0, or
                 from the cache's length: `(queries,)` or `(*batch, queries)`.
+            window: For this call, in place of the layer's own.
+            implementation: Likewise.
         """
+        span = self._checked_window(window) or vars(self).get("_window")
+        kernel = self._checked_implementation(implementation) or vars(self).get("_implementation")
+        dropout = self.dropout if getattr(self.dropout, "training", True) else None
+        if kernel == "cudnn" and dropout is not None:
+            fix = 'jax.nn.dot_product_attention has none. Use "xla", or call eval().'
+            raise mismatch(self, 'no dropout with implementation="cudnn"', describe(dropout), fix)
         cache = self.cache
         q, k, v = self._heads(query, key, value)
         *batch, queries, heads, _ = q.shape
         keys = k.shape[-3] if cache is None else cache.max_length
         start = 0 if cache is None else cache.length
-        query_places = start + jnp.arange(queries)
         if self.rotary is not None:
-            key_places = start + jnp.arange(k.shape[-3])
+            query_places, key_places = (start + jnp.arange(x.shape[-3]) for x in (q, k))
             q = self.rotary(q, query_places if positions is None else positions)
             k = self.rotary(k, key_places if positions is None else positions)
         elif positions is not None:
@@ -188,16 +270,22 @@ class MultiheadAttention(om.Module):
             if not jnp.issubdtype(bias.dtype, jnp.floating):
                 raise mismatch(self, "a floating bias", describe(bias), "Pass booleans as `mask`.")
             bias = self._per_head("a bias", bias, (*batch, heads, queries, keys))
-            masks.append(bias != -jnp.inf)
-        if is_causal:
-            masks.append(jnp.arange(keys) <= query_places[:, None])
-        if cache is not None:  # last, so that a bad input leaves it as it was
-            cache.append(k, v)
-            k, v = cache.keys, cache.values
-            masks.append(jnp.arange(keys) < cache.length)
 
-        allowed = functools.reduce(jnp.logical_and, masks) if masks else None
-        gathered = self._attend(q, cast(k, q.dtype), cast(v, q.dtype), bias, allowed)
+        reach = Reach(is_causal, span, None if cache is None else start)
+        gather = functools.partial(
+            attend, q, bias=bias, reach=reach, dropout=dropout, implementation=kernel
+        )
+        if cache is None:
+            gathered = gather(cast(k, q.dtype), cast(v, q.dtype), masks=masks)
+        else:
+            before = cache.keys, cache.values, cache.length
+            cache.append(k, v)
+            k, v = (sharded_like(cast(x, q.dtype), k) for x in (cache.keys, cache.values))
+            try:
+                gathered = gather(k, v, masks=[*masks, jnp.arange(keys) < cache.length])
+            except Exception:  # such as JAX's refusal of a kernel that this machine lacks
+                cache.keys, cache.values, cache.length = before
+                raise
         return self.out_proj(gathered.reshape(*batch, queries, heads * self.head_dim))
 
     def _heads(self, query: Any, key: Any, value: Any) -> list[Float[Array, "..."]]:
@@ -230,40 +318,3 @@ class MultiheadAttention(om.Module):
                 return array if form is shape else array[..., None, :, :]
         expected = f"{name} of shape {shape[-2:]}, {without_heads} or {shape}"
         raise mismatch(self, expected, array.shape, "Any axis may have size 1.")
-
-    def _attend(
-        self,
-        q: Float[Array, "*batch queries heads head_dim"],
-        k: Float[Array, "*batch keys kv_heads head_dim"],
-        v: Float[Array, "*batch keys kv_heads head_dim"],
-        bias: Float[Array, "..."] | None,
-        allowed: Bool[Array, "..."] | None,
-    ) -> Float[Array, "*batch queries heads head_dim"]:
-        batch = q.shape[:-3]
-        # JAX's attention has no dropout, takes the softmax of float64 in float32, and asks for a
-        # float16 product that some backends lack.
-        is_dropping = self.dropout is not None and getattr(self.dropout, "training", True)
-        if is_dropping or q.dtype in (jnp.float16, jnp.float64):
-            k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
-            logits = jnp.einsum("...qhd,...khd->...hqk", widened(q), widened(k))
-            logits = logits / math.sqrt(self.head_dim) + (0 if bias is None else bias)
-            if allowed is not None:
-                logits = jnp.where(allowed, logits, jnp.finfo(logits.dtype).min)
-            weights = jax.nn.softmax(logits)
-            weights = weights if self.dropout is None else self.dropout(weights)
-            gathered = jnp.einsum("...hqk,...khd->...qhd", cast(weights, v.dtype), v)
-        else:
-            arrays = [_one_batch_axis(x, batch) for x in (q, k, v, bias, allowed)]
-            gathered = jax.nn.dot_product_attention(*arrays).reshape(q.shape)
-        if allowed is None:
-            return gathered
-        # A softmax over nothing is uniform, which would average the very values that are masked.
-        sees_a_key = jnp.atleast_2d(allowed.any(-1)).swapaxes(-1, -2)
-        return jnp.where(sees_a_key[..., None], gathered, 0)
-
-
-def _one_batch_axis(x: Any, batch: tuple[int, ...]) -> Any:
-    """Flatten the axes before the last three. JAX broadcasts an array that has none."""
-    if x is None or x.ndim <= 3 or len(batch) == 1:
-        return x
-    return jnp.broadcast_to(x, batch + x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])

@@ -1,6 +1,7 @@
 """The keys and values that attention keeps between the steps of decoding."""
 
 import functools
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.core
@@ -9,7 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 import objmod as om
+from objmod.nn.appends import note_append
 from objmod.nn.checks import check_shape, check_unstacked, mismatch
+from objmod.nn.meshes import sharded_like
 from objmod.nn.parameters import cast
 
 _FIX = "Call init_cache with a larger max_length, or start again with `cache.length = 0`."
@@ -34,6 +37,15 @@ class KeyValueCache(om.Module):
     keys: Float[Array, "*batch max_length heads head_dim"] = om.buffer()
     values: Float[Array, "*batch max_length heads head_dim"] = om.buffer()
     length: Int[Array, ""] = om.buffer()
+
+    if not TYPE_CHECKING:  # with this in sight, type checkers would accept a misspelt field
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            old = vars(self).get("length") if name == "length" else None
+            super().__setattr__(name, value)
+            if getattr(old, "ndim", 0) and getattr(self.length, "shape", None) == ():
+                # The blocks of a `Stack` have a length each.
+                super().__setattr__(name, jnp.full_like(old, self.length))
 
     @property
     def max_length(self) -> int:
@@ -62,11 +74,16 @@ class KeyValueCache(om.Module):
             raise mismatch(self, f"at most {self.max_length} positions", new, _FIX)
         else:
             start = _checked_at_run_time(start, new, self.max_length)
-        self.keys, self.values = (
-            jax.lax.dynamic_update_slice_in_dim(old, cast(added, old.dtype), start, old.ndim - 3)
-            for old, added in ((self.keys, keys), (self.values, values))
-        )
+        self.keys = _written(self.keys, keys, start)
+        self.values = _written(self.values, values, start)
         self.length = start + jnp.asarray(new, start.dtype)
+
+
+def _written(old: Array, rows: Array, start: Int[Array, ""]) -> Array:
+    rows = sharded_like(cast(rows, old.dtype), old)
+    new = jax.lax.dynamic_update_slice_in_dim(old, rows, start, old.ndim - 3)
+    note_append(old, new, rows, start)
+    return new
 
 
 def _refuse_overrun(start: np.ndarray, new: int, max_length: int) -> np.ndarray:

@@ -63,6 +63,15 @@ def check_unstacked(layer: Any, weight: Shaped[Array, "..."] | None, ndim: int) 
         raise mismatch(layer, f"to hold an array of rank {ndim}", describe(weight), fix)
 
 
+def fits_jax(x: Any) -> bool:
+    """Whether a number or a NumPy array survives the narrowing of integers to JAX's width."""
+    x = np.asarray(x)
+    if x.dtype.kind not in "iu" or not x.size:
+        return True
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+    return bool(limits.min <= x.min() and x.max() <= limits.max)
+
+
 def checked_input(
     layer: Any, x: Any, *trailing: int | str, name: str = "an input"
 ) -> Shaped[Array, "..."]:
@@ -70,6 +79,10 @@ def checked_input(
     if not isinstance(x, jax.Array):
         if not isinstance(x, np.ndarray | np.generic | numbers.Number):
             raise mismatch(layer, f"{name} that is an array", f"a {type(x).__name__}")
+        if not fits_jax(x):
+            fix = "JAX would wrap it round. Convert it to floats, or turn on jax_enable_x64."
+            received = f"values from {np.asarray(x).min()} to {np.asarray(x).max()}"
+            raise mismatch(layer, f"{name} whose integers fit in 32 bits", received, fix)
         x = jnp.asarray(x)
     found = x.shape[x.ndim - len(trailing) :]
     if found != trailing and (
@@ -85,6 +98,16 @@ def checked_mask(layer: Any, mask: Any, name: str) -> Bool[Array, "..."]:
     mask = checked_input(layer, mask, name=name)
     if mask.dtype != bool:
         raise mismatch(layer, f"{name} to be boolean", describe(mask), "True marks what counts.")
+    return mask
+
+
+def checked_padding_mask(
+    layer: Any, mask: Any, x: Shaped[Array, "*positions features"]
+) -> Bool[Array, "*positions"] | None:
+    """A layer's optional `mask`, which is false at the positions of `x` that are padding."""
+    if mask is not None:
+        mask = checked_mask(layer, mask, "mask")
+        check_shape(layer, "a mask", mask, x.shape[:-1])
     return mask
 
 

@@ -10,7 +10,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
-from objmod.nn.checks import check_callable, check_sizes, checked_input, describe, mismatch
+from objmod.nn.appends import HeldBack, hold_back, write_held_back
+from objmod.nn.cache import KeyValueCache
+from objmod.nn.checks import (
+    check_callable,
+    check_sizes,
+    checked_input,
+    describe,
+    is_integer,
+    mismatch,
+)
 from objmod.nn.linear import Linear
 from objmod.nn.parameters import LECUN_NORMAL, ZEROS
 
@@ -135,13 +144,15 @@ class MLP(om.Module):
 class Stack(om.Module):
     """`depth` blocks of one structure, run one after another by `om.filter_scan`.
 
-    The block is traced and compiled once, however deep the stack is.
+    The block is traced and compiled once, however deep the stack is. `stack[i]` gives a copy of
+    block `i`.
 
     Args:
         build: Called as `build(key=key)` to make one block. Block `i` equals the one built from
             `jax.random.split(key, depth)[i]`.
         depth: The number of blocks.
-        checkpoint: Recompute the inside of each block in the backward pass, to save memory.
+        checkpoint: Recompute the inside of each block in the backward pass, to save memory. One of
+            `jax.checkpoint_policies` does so too, and keeps the values that it names.
         key: The key that is split among the blocks.
 
     Attributes:
@@ -153,19 +164,29 @@ class Stack(om.Module):
         (4,)
         >>> stack.blocks.weight.shape
         (3, 4, 4)
+        >>> stack[0].weight.shape
+        (4, 4)
     """
 
     blocks: Any
     depth: int
-    checkpoint: bool
+    checkpoint: bool | Callable[..., Any]
 
     def __init__(
-        self, build: Callable[..., Any], depth: int, *, checkpoint: bool = False, key: PRNGKeyArray
+        self,
+        build: Callable[..., Any],
+        depth: int,
+        *,
+        checkpoint: bool | Callable[..., Any] = False,
+        key: PRNGKeyArray,
     ):
         if isinstance(build, om.Module) or not callable(build):
             fix = "Write Stack(lambda key: Block(..., key=key), depth, key=key)."
             raise mismatch(self, "a function that builds one block", describe(build), fix)
         check_sizes(self, depth=depth)
+        if isinstance(checkpoint, str):
+            fix = "Pass one such as jax.checkpoint_policies.dots_saveable."
+            raise mismatch(self, "checkpoint to be a boolean or a policy", repr(checkpoint), fix)
         ranks: dict[str, int] = {}
 
         def build_one(key: PRNGKeyArray) -> Any:
@@ -186,12 +207,39 @@ class Stack(om.Module):
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
         """Apply `x = block(x, *args, **kwargs)` for each block. `x` keeps its shapes and dtypes."""
 
-        def step(x: Any, block: Any) -> tuple[Any, None]:
-            y = block(x, *args, **kwargs)
+        def step(x: Any, block: Any) -> tuple[Any, HeldBack]:
+            y, held = hold_back(_caches(block), lambda: block(x, *args, **kwargs))
             if isinstance(x, jax.Array) and isinstance(y, jax.Array) and x.shape != y.shape:
                 raise mismatch(self, f"each block to keep the shape {x.shape}", y.shape)
-            return y, None
+            return y, held
 
-        # The loop already keeps XLA from merging the recomputation with the forward pass.
-        body = om.filter_checkpoint(step, prevent_cse=False) if self.checkpoint else step
-        return om.filter_scan(body, x, self.blocks, self.depth)[0]
+        body, checkpoint = step, self.checkpoint
+        if checkpoint:
+            policy = checkpoint if callable(checkpoint) else None
+            # The loop already keeps XLA from merging the recomputation with the forward pass.
+            body = om.filter_checkpoint(step, policy=policy, prevent_cse=False)
+        y, held = om.filter_scan(body, x, self.blocks, self.depth)
+        write_held_back(_caches(self.blocks), held)
+        return y
+
+    def __getitem__(self, index: int) -> Any:
+        """A copy of block `index`. To change the stack, write to `blocks`."""
+        if not is_integer(index):
+            raise mismatch(self, "an integer index", describe(index))
+        if not -self.depth <= index < self.depth:
+            raise IndexError(f"A Stack of {self.depth} blocks has no block {index}.")
+        graph, arrays = om.split(self.blocks)
+        return om.merge(graph, {path: _slice(array, index) for path, array in arrays.items()})
+
+    def __len__(self) -> int:
+        return self.depth
+
+
+def _caches(block: Any) -> list[KeyValueCache]:
+    return [cache for _, cache in om.modules(block, KeyValueCache)]
+
+
+def _slice(array: Any, index: int) -> Any:
+    if isinstance(array, jax.ShapeDtypeStruct):  # of an abstract model
+        return jax.eval_shape(lambda array: array[index], array)
+    return array[index]

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
@@ -22,6 +21,7 @@ from objmod.nn.parameters import (
     ready_for,
     weight_and_bias,
 )
+from objmod.nn.sizes import is_surely_less, is_symbolic, numpy_for
 from objmod.nn.windows import (
     AXIS_NAMES,
     Padding,
@@ -127,9 +127,9 @@ class Conv(_Convolution):
         sizes = x.shape[-self.spatial_dims - 1 : -1]
         pairs = padding_for(self.padding, sizes, self._extents, self.stride)
         check_window_fits(self, sizes, pairs, self._extents)
-        if self.padding_mode != "zeros":
-            batch = [(0, 0)] * (x.ndim - self.spatial_dims - 1)
-            x = jnp.pad(x, [*batch, *pairs, (0, 0)], _NUMPY_MODES[self.padding_mode])
+        # JAX's convolution pads only with zeros, and only by amounts that are not symbolic.
+        if self.padding_mode != "zeros" or is_symbolic(*map(sum, pairs)):
+            x = _padded(x, pairs, self.padding_mode)
             pairs = ((0, 0),) * self.spatial_dims
         return add_bias(self._slide(x, self.weight, self.stride, pairs), self.bias)
 
@@ -178,29 +178,34 @@ class ConvTranspose(_Convolution):
 
     def __call__(self, x: Shaped[Array, "... in_channels"]) -> Inexact[Array, "... out_channels"]:
         x = self._checked(x, self.weight.shape[-1])
-        steps = np.array(x.shape[-self.spatial_dims - 1 : -1])
-        extents, spread = np.array(self._extents), (steps - 1) * self.stride + 1
-        if isinstance(self.padding, str):
-            sizes = steps * self.stride
+        steps, extents = x.shape[-self.spatial_dims - 1 : -1], self._extents
+        axes = range(self.spatial_dims)
+        spread = [(steps[i] - 1) * self.stride[i] + 1 for i in axes]
+        if isinstance(padding := self.padding, str):
+            sizes = [steps[i] * self.stride[i] for i in axes]
         else:
-            sizes = spread + extents - 1 + self.output_padding - np.sum(self.padding, 1)
-        if min(*sizes, *steps) < 1:
+            extra = self.output_padding
+            sizes = [spread[i] + extents[i] - 1 + extra[i] - sum(padding[i]) for i in axes]
+        if any(is_surely_less(size, 1) for size in (*sizes, *steps)):
             expected = f"spatial sizes that leave an output after padding={self.padding}"
-            raise mismatch(self, expected, tuple(steps.tolist()))
-        pairs = padding_for(self.padding, sizes.tolist(), self._extents, self.stride)
+            raise mismatch(self, expected, steps)
+        pairs = padding_for(self.padding, sizes, self._extents, self.stride)
         if self.padding == "causal":  # an adjoint runs time backwards, so mirror the padding
             pairs = ((0, self._extents[0] - 1), *pairs[1:])
 
         # The adjoint of padding with zeros is to crop; that of padding with copies is to add up.
         is_cropped = self.padding_mode == "zeros"
-        start = np.array(pairs)[:, 0] if is_cropped else 0
-        stop = sizes + (start if is_cropped else np.sum(pairs, 1))
-        zeros = list(zip((extents - 1 - start).tolist(), (stop - spread).tolist(), strict=True))
+        zeros = []
+        for i, (before, after) in enumerate(pairs):
+            start, stop = (
+                (before, sizes[i] + before) if is_cropped else (0, sizes[i] + before + after)
+            )
+            zeros.append((extents[i] - 1 - start, stop - spread[i]))
         kernel = jnp.flip(_swap_channels(self.weight, self.groups), range(self.spatial_dims))
         y = self._slide(x, kernel, (1,) * self.spatial_dims, zeros, self.stride)
         if not is_cropped:
             for axis, pair in enumerate(pairs, y.ndim - self.spatial_dims - 1):
-                y = _fold_padding(y, axis, pair, _NUMPY_MODES[self.padding_mode])
+                y = _fold_padding(y, axis, pair, self.padding_mode)
         return add_bias(y, self.bias)
 
 
@@ -211,12 +216,33 @@ def _swap_channels(kernel: Inexact[Array, "*size a b"], groups: int) -> Inexact[
     return grouped.reshape(*size, grouped.shape[-3], -1)
 
 
+def _originals(size: Any, pair: tuple[int, int], mode: str) -> Any:
+    """For each element of a padded axis, the index of the one that it is a copy of."""
+    xp = numpy_for(size, *pair)
+    places, last = xp.arange(size + sum(pair)) - xp.asarray(pair[0]), xp.asarray(size) - 1
+    if mode == "reflect":
+        return last - abs(places % xp.maximum(2 * last, 1) - last)
+    return places % (last + 1) if mode == "circular" else places.clip(0, last)
+
+
+def _padded(x: Inexact[Array, "..."], pairs: Pairs, mode: str) -> Inexact[Array, "..."]:
+    first = x.ndim - len(pairs) - 1
+    if mode == "zeros":
+        amounts = [*[(0, 0)] * first, *pairs, (0, 0)]
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(*pair, 0) for pair in amounts])
+    if not is_symbolic(*x.shape[first:-1]):
+        return jnp.pad(x, [*[(0, 0)] * first, *pairs, (0, 0)], _NUMPY_MODES[mode])
+    for axis, pair in enumerate(pairs, first):  # `jnp.pad` would have to compare the sizes
+        x = jnp.take(x, _originals(x.shape[axis], pair, mode), axis)
+    return x
+
+
 def _fold_padding(
-    y: Inexact[Array, "..."], axis: int, pair: tuple[int, int], mode: Any
+    y: Inexact[Array, "..."], axis: int, pair: tuple[int, int], mode: str
 ) -> Inexact[Array, "..."]:
     """Add each element of the padding to the one that it would be a copy of."""
     size = y.shape[axis] - sum(pair)
-    originals = np.pad(np.arange(size), pair, mode)
+    originals = _originals(size, pair, mode)
     zeros = jnp.zeros_like(jax.lax.slice_in_dim(y, 0, size, axis=axis))
     return zeros.at[(slice(None),) * axis + (originals,)].add(y)
 

@@ -1,7 +1,10 @@
 """Embeddings of tokens and of positions."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Inexact, Integer, PRNGKeyArray, Real
@@ -65,7 +68,7 @@ class Embedding(om.Module):
 
     def __call__(self, ids: Integer[Array, "*batch"]) -> Inexact[Array, "*batch embedding_dim"]:
         check_unstacked(self, self.weight, 2)
-        ids = checked_input(self, ids)
+        ids = checked_input(self, _narrowed(ids, len(self.weight)))
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise mismatch(self, "integer ids", describe(ids))
         table, sharding = gathered(self.weight, ids), out_sharding(*spec_of(ids), None)
@@ -83,6 +86,15 @@ class Embedding(om.Module):
         check_unstacked(self, self.weight, 2)
         x = floating(checked_input(self, x, self.weight.shape[1]), self.weight)
         return project(x, self.weight.T)
+
+
+def _narrowed(ids: Any, count: int) -> Any:
+    """Ids too wide for 32 bits would wrap round into the table, so put them just outside it."""
+    if is_integer(ids):
+        return max(-1, min(int(ids), count))
+    if isinstance(ids, jax.Array | np.ndarray) and ids.dtype in (np.int64, np.uint64):
+        return ids.clip(-1 if ids.dtype == np.int64 else 0, count)
+    return ids
 
 
 class RotaryEmbedding(om.Module):

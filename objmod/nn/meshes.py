@@ -22,6 +22,13 @@ def out_sharding(*entries: Any) -> jax.P | None:
     return jax.P(*entries) if is_explicit() else None
 
 
+def sharded_like(
+    x: Shaped[Array, "*shape"], other: Shaped[Array, "..."]
+) -> Shaped[Array, "*shape"]:
+    spec = spec_of(other)
+    return x if spec_of(x) == spec else jax.sharding.reshard(x, jax.P(*spec))
+
+
 def gathered(
     parameter: Shaped[Array, "*shape"], x: Shaped[Array, "..."], features: int = 0
 ) -> Shaped[Array, "*shape"]:

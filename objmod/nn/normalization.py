@@ -1,6 +1,7 @@
 """Layers that normalize their input. Statistics are taken in two passes, in at least float32."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,24 +12,25 @@ from jaxtyping import Array, Bool, Float
 import objmod as om
 from objmod.nn.checks import (
     check_divides,
-    check_shape,
     check_sizes,
     check_unstacked,
     checked_input,
-    checked_mask,
     checked_number,
+    checked_padding_mask,
     mismatch,
 )
 from objmod.nn.parameters import add_bias, cast, check_dtype, floating, ready_for, widened
+from objmod.nn.settings import Setting, Tunable, current, setting
+from objmod.nn.sizes import is_surely_less, is_symbolic
 
 
-class _Norm(om.Module):
+class _Norm(Tunable):
     """The learned scale and shift that follow a normalization. Either may be absent."""
 
     weight: Float[Array, "*features"] | None
     bias: Float[Array, "*features"] | None
     features: tuple[int, ...]
-    eps: float
+    eps: float = om.field(metadata=setting())
 
     def __init__(
         self, features: Any, eps: float, use_weight: bool, use_bias: bool, dtype: DTypeLike
@@ -55,13 +57,36 @@ class _Norm(om.Module):
             raise mismatch(self, "a real input", x.dtype)
         return x
 
-    def _standardized(self, x: Float[Array, "*shape"], axes: Any) -> Float[Array, "*shape"]:
-        centered = x - x.mean(axes, keepdims=True)
-        return centered * jax.lax.rsqrt(jnp.square(centered).mean(axes, keepdims=True) + self.eps)
-
     def _scaled(self, y: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
         y = y if self.weight is None else y * ready_for(y, self.weight, self.weight.ndim)
         return cast(add_bias(y, self.bias), dtype)
+
+    def _normalized(self, centered: Array, drift: Any, variance: Array, dtype: DTypeLike) -> Array:
+        """Scale and shift `centered - drift`, in one pass where the statistics are small arrays."""
+        scale = jax.lax.rsqrt(variance + self.eps)
+        if self.weight is not None:
+            scale = scale * ready_for(centered, self.weight)
+        shift = 0 if self.bias is None else ready_for(centered, self.bias)
+        return cast(centered * scale + (shift - drift * scale), dtype)
+
+
+def _unpadded(x: Array, mask: Bool[Array, "..."] | None) -> Array:
+    return x if mask is None else jnp.where(mask[..., None], x, 0)
+
+
+def _moments(
+    x: Array, mask: Bool[Array, "..."] | None, total: Callable[[Array], Array], count: Any
+) -> tuple[Array, Array, Array, Array]:
+    """The mean as a constant, `x` less that constant, the drift, and the variance.
+
+    The *drift* is zero, and has the mean's derivatives. Passing those through this small array,
+    and not through the centered input, saves the backward pass two arrays the size of `x`.
+    """
+    sums = total(x)
+    fixed = jax.lax.stop_gradient(sums)
+    mean, drift = fixed / count, (sums - fixed) / count
+    centered = _unpadded(x - mean, mask)
+    return mean, centered, drift, total(jnp.square(centered)) / count - jnp.square(drift)
 
 
 class LayerNorm(_Norm):
@@ -92,7 +117,10 @@ class LayerNorm(_Norm):
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         x = self._checked(x)
-        return self._scaled(self._standardized(widened(x), self._feature_axes), x.dtype)
+        wide, axes = widened(x), self._feature_axes
+        centered = wide - wide.mean(axes, keepdims=True)
+        variance = jnp.square(centered).mean(axes, keepdims=True)
+        return self._scaled(centered * jax.lax.rsqrt(variance + self.eps), x.dtype)
 
 
 class RMSNorm(_Norm):
@@ -171,16 +199,35 @@ class GroupNorm(_Norm):
         self.num_groups = num_groups
         self.spatial_dims = spatial_dims
 
-    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    def __call__(
+        self,
+        x: Float[Array, "*positions channels"],
+        *,
+        mask: Bool[Array, "*positions"] | None = None,
+    ) -> Float[Array, "*positions channels"]:
+        """Normalize `x`. Where `mask` is false, `x` is padding: it is ignored, and gives zeros."""
         x = self._checked(x, *["size"] * (self.spatial_dims or 0))
         if self.spatial_dims is None and x.ndim != 4:
             expected = f"an input of shape (batch, height, width, {self.features[0]})"
             fix = "For any other, build it with spatial_dims: 1 for sequences, 2 for images, ..."
             raise mismatch(self, expected, x.shape, fix)
-        spatial_dims = 2 if self.spatial_dims is None else self.spatial_dims
-        groups = widened(x).reshape(*x.shape[:-1], self.num_groups, x.shape[-1] // self.num_groups)
-        y = self._standardized(groups, (*range(-spatial_dims - 2, -2), -1))
-        return self._scaled(y.reshape(x.shape), x.dtype)
+        mask = checked_padding_mask(self, mask, x)
+        axes = tuple(range(-1 - (2 if self.spatial_dims is None else self.spatial_dims), -1))
+        wide, group_size = _unpadded(widened(x), mask), x.shape[-1] // self.num_groups
+
+        def total(values: Array) -> Array:
+            """For each channel, the sum over its group and the spatial axes."""
+            sums = values.sum(axes, keepdims=True)
+            groups = sums.reshape(*sums.shape[:-1], self.num_groups, group_size)
+            totals = jnp.broadcast_to(groups.sum(-1, keepdims=True), groups.shape)
+            return totals.reshape(sums.shape)
+
+        if mask is None:
+            places = jnp.asarray(math.prod(x.shape[axis] for axis in axes), wide.dtype)
+        else:
+            places = mask[..., None].sum(axes, wide.dtype, keepdims=True)
+        _, *moments = _moments(wide, mask, total, jnp.maximum(places, 1) * group_size)
+        return _unpadded(self._normalized(*moments, dtype=x.dtype), mask)
 
 
 class InstanceNorm(GroupNorm):
@@ -226,7 +273,8 @@ class BatchNorm(_Norm):
     Args:
         features: The size of the last axis.
         eps: Added to the variance.
-        momentum: The share of the running statistics that each step keeps.
+        momentum: The share of the running statistics that each step keeps. An array is held as a
+            buffer.
         axis_name: The name of a mapped axis, or a tuple of names, that the batch also spans: the
             `axis_name` of an `om.filter_vmap`, or a mesh axis in `om.filter_shard_map`.
         use_weight: Learn a scale, which starts at 1.
@@ -243,7 +291,7 @@ class BatchNorm(_Norm):
 
     running_mean: Float[Array, " features"] = om.buffer()
     running_var: Float[Array, " features"] = om.buffer()
-    momentum: float
+    momentum: Setting = om.buffer(metadata=setting(most=1.0))
     axis_name: Hashable | None
     training: bool = True
 
@@ -252,7 +300,7 @@ class BatchNorm(_Norm):
         features: int,
         eps: float = 1e-5,
         *,
-        momentum: float = 0.9,
+        momentum: Setting = 0.9,
         axis_name: Hashable | None = None,
         use_weight: bool = True,
         use_bias: bool = True,
@@ -262,7 +310,7 @@ class BatchNorm(_Norm):
         super().__init__(features, eps, use_weight, use_bias, dtype)
         self.running_mean = widened(jnp.zeros(features, dtype))
         self.running_var = widened(jnp.ones(features, dtype))
-        self.momentum = checked_number(self, "momentum", momentum, most=1.0)
+        self.momentum = momentum
         self.axis_name = axis_name
 
     def __call__(
@@ -271,23 +319,17 @@ class BatchNorm(_Norm):
         """Normalize `x`. Where `mask` is false, `x` is padding: it is ignored, and gives zeros."""
         check_unstacked(self, self.running_mean, 1)
         x = self._checked(x)
-        if mask is not None:
-            mask = checked_mask(self, mask, "mask")
-            check_shape(self, "a mask", mask, x.shape[:-1])
-
-        def unpadded(values: Array) -> Array:
-            return values if mask is None else jnp.where(mask[..., None], values, 0)
-
-        wide = unpadded(widened(x))
+        mask = checked_padding_mask(self, mask, x)
+        wide = _unpadded(widened(x), mask)
         if self.training:
             count = self._count(wide, mask)
             divisor = count if mask is None else jnp.maximum(count, 1)
-            mean = self._total(wide) / divisor
-            variance = self._total(jnp.square(unpadded(wide - mean))) / divisor
-            self._track(*jax.lax.stop_gradient((mean, variance)), count)
+            mean, centered, drift, variance = _moments(wide, mask, self._total, divisor)
+            self._track(mean, jax.lax.stop_gradient(variance), count)
         else:
-            mean, variance = cast(self.running_mean, wide.dtype), cast(self.running_var, wide.dtype)
-        return unpadded(self._scaled((wide - mean) * jax.lax.rsqrt(variance + self.eps), x.dtype))
+            centered, drift = wide - cast(self.running_mean, wide.dtype), 0
+            variance = cast(self.running_var, wide.dtype)
+        return _unpadded(self._normalized(centered, drift, variance, x.dtype), mask)
 
     def _across_lanes(self, total: Any) -> Any:
         if self.axis_name is None:
@@ -303,18 +345,26 @@ class BatchNorm(_Norm):
         return self._across_lanes(x.sum(tuple(range(x.ndim - 1))))
 
     def _count(self, x: Float[Array, "*batch features"], mask: Bool[Array, "*batch"] | None) -> Any:
-        """The number of values of each feature, which without a mask is a Python number."""
-        places = self._across_lanes(x.size // x.shape[-1])
-        if places < 2:
+        """The number of values of each feature, as a Python number if it is known."""
+        places = math.prod(x.shape[:-1]) * self._across_lanes(1)
+        if is_surely_less(places, 2):
             expected = "more than one value of each feature, for running_mean and running_var"
             fix = "Pass a batch, give it the axis_name of an enclosing map, or call eval()."
             raise mismatch(self, expected, f"the shape {x.shape}", fix)
-        return float(places) if mask is None else self._across_lanes(mask.sum()).astype(x.dtype)
+        if mask is not None:
+            return self._across_lanes(mask.sum()).astype(x.dtype)
+        if is_symbolic(places):  # an exported program cannot raise
+            count = jnp.asarray(places, x.dtype)
+            return jnp.where(count < 2, jnp.nan, count)
+        return float(places)
 
     def _track(self, mean: Array, variance: Array, count: Any) -> None:
+        momentum = current(self, "momentum")
+
         def moved(running: Array, value: Array, needed: int) -> Array:
-            new = self.momentum * running + (1 - self.momentum) * cast(value, running.dtype)
-            return jnp.where(count >= needed, new, running)  # a mask may leave too few values
+            new = momentum * running + (1 - momentum) * cast(value, running.dtype)
+            # A mask may leave too few values.
+            return jnp.where(count >= needed, cast(new, running.dtype), running)
 
         self.running_mean = moved(self.running_mean, mean, 1)
         self.running_var = moved(self.running_var, variance * count / jnp.maximum(count - 1, 1), 2)

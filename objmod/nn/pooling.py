@@ -7,22 +7,28 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jax.core import max_dim, min_dim
+from jaxtyping import Array, Float
 
 import objmod as om
 from objmod.nn.checks import checked_input, mismatch
 from objmod.nn.parameters import cast, floating, widened
+from objmod.nn.sizes import is_symbolic, numpy_for
 from objmod.nn.windows import (
     AXIS_NAMES,
     Padding,
     Pairs,
     Sizes,
+    check_not_empty,
     check_window_fits,
     checked_padding,
     extents_of,
     padding_for,
     per_axis,
 )
+
+# Up to this size of window, a maximum is written out as one comparison for each element.
+_MOST_UNROLLED = 4
 
 
 class _Pool(om.Module):
@@ -57,9 +63,11 @@ class _Pool(om.Module):
         extended = []
         for size, extent, step, pair in zip(sizes, self._extents, self.stride, pairs, strict=True):
             before, after = pair
-            overhang = (extent - size - before - after) % step
-            starts_inside = after + overhang < extent
-            extended.append((before, after + overhang * (self.ceil_mode and starts_inside)))
+            if self.ceil_mode:
+                fitting = -((extent - size - before - after) // step)
+                last = min_dim(fitting, (size + before - 1) // step)  # it starts inside the input
+                after = max_dim(last * step + extent - size - before, after)
+            extended.append((before, after))
         check_window_fits(self, sizes, tuple(extended), self._extents)
         return x, pairs, tuple(extended)
 
@@ -77,6 +85,18 @@ def _first_max(windows: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
     first = jnp.argmax(windows, axis, keepdims=True)
     order = jnp.arange(windows.shape[axis]).reshape(-1, *[1] * (-axis - 1))
     return jnp.where(order == first, windows, 0).sum(axis)
+
+
+def _max_of_tiles(x: Float[Array, "..."], axis: int, size: int) -> Float[Array, "..."]:
+    """The maximum of each `size` elements in turn. Its gradient needs no scatter, which is slow."""
+
+    def larger(first: Array, second: Array) -> Array:
+        return jnp.where((second > first) | jnp.isnan(second), second, first)
+
+    count = x.shape[axis] // size
+    x = jax.lax.slice_in_dim(x, 0, count * size, axis=axis)
+    tiles = x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+    return functools.reduce(larger, jnp.unstack(tiles, axis=axis))
 
 
 class MaxPool(_Pool):
@@ -102,13 +122,22 @@ class MaxPool(_Pool):
 
     def __call__(self, x: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
         x, _, pairs = self._prepared(x)
+        unpadded = ((0, 0),) * self.spatial_dims
+        is_tiled = self.stride == self.kernel_size == self._extents and pairs == unpadded
+        is_small = max(self.kernel_size) <= _MOST_UNROLLED
+        if not is_symbolic(*x.shape[-self.spatial_dims - 1 : -1]) and is_tiled and is_small:
+            # The last axis first, so that a tie goes to the first element in reading order.
+            for i in range(-1, -self.spatial_dims - 1, -1):
+                x = _max_of_tiles(x, i - 1, self.kernel_size[i])
+            return x
         if max(self.dilation) == 1:
             return self._reduce(x, -np.inf, jax.lax.max, pairs)
         # JAX cannot differentiate a dilated `reduce_window`.
         batch = [(0, 0)] * (x.ndim - self.spatial_dims - 1)
         x = jnp.pad(x, [*batch, *pairs, (0, 0)], constant_values=-np.inf)
         for i in range(-1, -self.spatial_dims - 1, -1):
-            starts = np.arange(0, x.shape[i - 1] - self._extents[i] + 1, self.stride[i])
+            count = max_dim((x.shape[i - 1] - self._extents[i]) // self.stride[i] + 1, 0)
+            starts = numpy_for(count).arange(count) * self.stride[i]
             offsets = np.arange(0, self._extents[i], self.dilation[i])
             x = _first_max(jnp.take(x, starts[:, None] + offsets, i - 1), i - 1)
         return x
@@ -133,14 +162,16 @@ class AvgPool(_Pool):
     def __call__(self, x: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
         x, pairs, extended = self._prepared(x)
         sums = self._reduce(widened(x), 0.0, jax.lax.add, extended)
-        counts = []
+        divisors: Any = np.ones((), np.int32)
         for i, (before, after) in enumerate(pairs, -self.spatial_dims):
             size = x.shape[i - 1]
+            xp = numpy_for(size)
             counted = (-before, size + after) if self.count_include_pad else (0, size)
-            starts = np.arange(sums.shape[i - 1]) * self.stride[i] - before
-            counts.append((starts + self.kernel_size[i]).clip(*counted) - starts.clip(*counted))
-        divisors = functools.reduce(np.multiply.outer, counts)[..., None]
-        return cast(sums / divisors.astype(sums.dtype), x.dtype)
+            low, high = map(xp.asarray, counted)
+            starts = xp.arange(sums.shape[i - 1]) * self.stride[i] - xp.asarray(before)
+            counts = (starts + self.kernel_size[i]).clip(low, high) - starts.clip(low, high)
+            divisors = divisors[..., None] * counts
+        return cast(sums / divisors[..., None].astype(sums.dtype), x.dtype)
 
 
 class _AdaptivePool(om.Module):
@@ -151,21 +182,20 @@ class _AdaptivePool(om.Module):
     def __init__(self, output_size: Sizes):
         self.output_size = per_axis(self, "output_size", output_size)
 
-    def _pool(
-        self, x: Any, reduce: Callable[[Array, int, Int[np.ndarray, " count"]], Array]
-    ) -> Float[Array, "..."]:
+    def _pool(self, x: Any, reduce: Callable[[Array, int, Any], Array]) -> Float[Array, "..."]:
         """Reduce one axis at a time. A window shorter than the rest repeats its last element."""
         x = floating(checked_input(self, x, *AXIS_NAMES[self.spatial_dims], "channels"))
-        ones = (1,) * self.spatial_dims
-        check_window_fits(self, x.shape[-self.spatial_dims - 1 : -1], ((0, 0),) * len(ones), ones)
+        check_not_empty(self, x.shape[-self.spatial_dims - 1 : -1])
         y = widened(x)
         for axis, count in zip(range(-2, -5, -1), reversed(self.output_size), strict=False):
             size = y.shape[axis]
-            starts = np.arange(count) * size // count
-            stops = -(np.arange(1, count + 1) * -size // count)
-            if size % count:
-                indices = starts[:, None] + np.arange(max(stops - starts))
-                windows = jnp.take(y, np.minimum(indices, stops[:, None] - 1), axis)
+            xp = numpy_for(size)
+            edges = xp.arange(count + 1) * xp.asarray(size)
+            starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+            if size % count != 0:
+                longest = size // count + 2 if is_symbolic(size) else max(stops - starts)
+                indices = starts[:, None] + xp.arange(longest)
+                windows = jnp.take(y, xp.minimum(indices, stops[:, None] - 1), axis)
             else:
                 windows = y.reshape(*y.shape[:axis], count, size // count, *y.shape[axis + 1 :])
             y = reduce(windows, axis, stops - starts)
@@ -183,9 +213,10 @@ class AdaptiveAvgPool(_AdaptivePool):
     """The base of `AdaptiveAvgPool1d`, `AdaptiveAvgPool2d` and `AdaptiveAvgPool3d`."""
 
     def __call__(self, x: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
-        def mean(windows: Array, axis: int, lengths: Int[np.ndarray, " count"]) -> Array:
+        def mean(windows: Array, axis: int, lengths: Any) -> Array:
             later_axes = [1] * (-axis - 1)
-            counted = np.arange(windows.shape[axis]) < lengths[:, None]
+            longest = windows.shape[axis]
+            counted = numpy_for(longest).arange(longest) < lengths[:, None]
             sums = jnp.where(counted.reshape(*counted.shape, *later_axes), windows, 0).sum(axis)
             return sums / lengths.reshape(-1, *later_axes).astype(sums.dtype)
 

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer, Shaped
 
 import objmod as om
-from objmod.nn.checks import check_callable, check_shape, checked_input, describe, mismatch
+from objmod.nn.checks import (
+    check_callable,
+    check_shape,
+    checked_input,
+    checked_padding_mask,
+    describe,
+    mismatch,
+)
 from objmod.nn.parameters import cast
 
 
@@ -44,6 +51,7 @@ class RNN(om.Module):
         state: Any = None,
         *,
         lengths: Integer[Array, "*batch"] | None = None,
+        mask: Bool[Array, "*batch time"] | None = None,
     ) -> tuple[Float[Array, "*batch time outputs"], Any]:
         """Give the output of every step, and the final state.
 
@@ -52,15 +60,20 @@ class RNN(om.Module):
             state: The state to start from; by default the cell's `initial_state`.
             lengths: The number of steps of each sequence that are not padding. Padding leaves the
                 state as it is, and its outputs are zeros.
+            mask: False at each step that is padding, wherever it lies. It combines with `lengths`.
         """
         xs = checked_input(self, xs, "time", getattr(self.cell, "input_size", "features"))
         time_axis = xs.ndim - 2
-        is_real = None if lengths is None else self._real_steps(lengths, xs.shape[:-1])
+        mask = checked_padding_mask(self, mask, xs)
+        if lengths is not None:
+            within = self._within(lengths, xs.shape[:-1])
+            mask = within if mask is None else mask & within
+        is_real = None if mask is None else jnp.moveaxis(mask, time_axis, 0)
         steps = jnp.moveaxis(xs, time_axis, 0)
         if state is None:
             if not hasattr(self.cell, "initial_state"):
                 raise mismatch(self, "a state, since its cell has no initial_state", None)
-            state = self.cell.initial_state(steps[0] if len(steps) else steps.sum(0))
+            state = self.cell.initial_state(steps.sum(0) if steps.shape[0] == 0 else steps[0])
 
         def step(state: Any, inputs: Any) -> tuple[Any, Array]:
             x, is_real = inputs
@@ -73,12 +86,12 @@ class RNN(om.Module):
         state, outputs = om.filter_scan(step, state, (steps, is_real), reverse=self.reverse)
         return jnp.moveaxis(outputs, 0, time_axis), state
 
-    def _real_steps(self, lengths: Any, shape: tuple[int, ...]) -> Bool[Array, " time *batch"]:
+    def _within(self, lengths: Any, shape: tuple[int, ...]) -> Bool[Array, "*batch time"]:
         lengths = checked_input(self, lengths, name="lengths")
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise mismatch(self, "integer lengths", describe(lengths))
         check_shape(self, "lengths", lengths, shape[:-1])
-        return jnp.moveaxis(jnp.arange(shape[-1]) < lengths[..., None], -1, 0)
+        return jnp.arange(shape[-1]) < lengths[..., None]
 
 
 def _where(is_real: Bool[Array, "*batch"] | None, array: Array, otherwise: Any) -> Array:
@@ -116,11 +129,14 @@ class Bidirectional(om.Module):
         state: Any = None,
         *,
         lengths: Integer[Array, "*batch"] | None = None,
+        mask: Bool[Array, "*batch time"] | None = None,
     ) -> tuple[Float[Array, "*batch time outputs"], tuple[Any, Any]]:
         xs = checked_input(self, xs, "time", getattr(self.forward.cell, "input_size", "features"))
         state = (None, None) if state is None else state
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise mismatch(self, "a state that is a pair (forward, backward)", describe(state))
-        ahead, forward_state = self.forward(xs, state[0], lengths=lengths)
-        behind, backward_state = self.backward(xs, state[1], lengths=lengths)
+        # A subclass of `RNN` in either place need only take the options that are used.
+        padding = {"lengths": lengths} | ({} if mask is None else {"mask": mask})
+        ahead, forward_state = self.forward(xs, state[0], **padding)
+        behind, backward_state = self.backward(xs, state[1], **padding)
         return jnp.concatenate([ahead, behind], -1), (forward_state, backward_state)

@@ -18,6 +18,7 @@ from objmod.nn.checks import (
 )
 from objmod.nn.convolution import ConvTranspose
 from objmod.nn.parameters import cast, widened
+from objmod.nn.settings import Tunable, setting
 
 
 class Reparametrized(om.Module):
@@ -98,7 +99,7 @@ class WeightNorm(Reparametrized):
         return self._run_with(cast(weight * factors, weight.dtype), args, kwargs)
 
 
-class SpectralNorm(Reparametrized):
+class SpectralNorm(Reparametrized, Tunable):
     """Runs `layer` with its weight divided by the weight's largest singular value.
 
     Power iteration estimates that value. Its vectors, `u` and `v`, advance only while training.
@@ -122,7 +123,7 @@ class SpectralNorm(Reparametrized):
     u: Float[Array, " rows"] = om.buffer()
     v: Float[Array, " columns"] = om.buffer()
     n_power_iterations: int
-    eps: float
+    eps: float = om.field(metadata=setting())
     training: bool = True
 
     def __init__(

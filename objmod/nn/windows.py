@@ -6,7 +6,10 @@ A window's *extent* along an axis is its reach from first to last element, dilat
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+from jax.core import max_dim
+
 from objmod.nn.checks import is_integer, mismatch
+from objmod.nn.sizes import is_surely_less
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["same", "valid", "causal"]
@@ -58,7 +61,7 @@ def padding_for(
     if not isinstance(padding, str):
         return padding
     totals = [
-        max(extent - (size - 1) % step - 1, 0)
+        max_dim(extent - (size - 1) % step - 1, 0)
         for size, extent, step in zip(sizes, extents, stride, strict=True)
     ]
     pairs = tuple((total // 2, total - total // 2) for total in totals)
@@ -68,7 +71,11 @@ def padding_for(
 def check_window_fits(
     layer: Any, sizes: Sequence[int], pairs: Pairs, extents: Sequence[int]
 ) -> None:
-    least = tuple(max(extent - sum(pair), 1) for extent, pair in zip(extents, pairs, strict=True))
-    if any(size < needed for size, needed in zip(sizes, least, strict=True)):
+    least = tuple(max_dim(n - sum(pair), 1) for n, pair in zip(extents, pairs, strict=True))
+    if any(map(is_surely_less, sizes, least)):
         fix = "Channels come last. Add padding, or use a smaller kernel."
         raise mismatch(layer, f"spatial sizes of at least {least}", tuple(sizes), fix)
+
+
+def check_not_empty(layer: Any, sizes: Sequence[int]) -> None:
+    check_window_fits(layer, sizes, ((0, 0),) * len(sizes), (1,) * len(sizes))

@@ -1,6 +1,10 @@
-"""The table of layers that `test_table.py` crosses with every transform. A layer is one row."""
+"""The table of layers that `test_table.py` crosses with every transform. A layer is one row.
+
+With OBJMOD_SHORT_TABLE=1 only a few rows run, one for each way in which layers lean on JAX.
+"""
 
 import dataclasses
+import os
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -125,6 +129,7 @@ ROWS = [
     Row("AdaptiveAvgPool1d", plain(nn.AdaptiveAvgPool1d, 3), SEQUENCE, (3, 4), **FREE),
     Row("AdaptiveAvgPool2d", plain(nn.AdaptiveAvgPool2d, 2), IMAGE, (2, 2, 4), **FREE),
     Row("AdaptiveAvgPool3d", plain(nn.AdaptiveAvgPool3d, 1), VOLUME, (1, 1, 1, 4), **FREE),
+    Row("Upsample", plain(nn.Upsample, None, 1.5, "bilinear"), IMAGE, (6, 6, 4), **FREE),
     Row("BatchNorm", keyless(nn.BatchNorm, 4), VECTOR, VECTOR, has_modes=True),
     Row("LayerNorm", keyless(nn.LayerNorm, 4), VECTOR, VECTOR),
     Row("RMSNorm", keyless(nn.RMSNorm, 4), VECTOR, VECTOR),
@@ -147,3 +152,7 @@ ROWS = [
     Row("LoRA", adapted, VECTOR, VECTOR),
     Row("NeuralODE", neural_ode, VECTOR, VECTOR),
 ]
+
+IS_SHORT = os.environ.get("OBJMOD_SHORT_TABLE") == "1"
+SHORT = {"Embedding", "Conv2d", "MaxPool2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
+CHOSEN = [row for row in ROWS if row.name in SHORT or not IS_SHORT]

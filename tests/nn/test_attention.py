@@ -5,10 +5,15 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from tests.models import refused
+from tests.models import refused, unchanged
 from tests.nn.helpers import KEY, RANDOM, assert_close, normal, twin
 
 run = om.filter_jit(lambda layer, *inputs, **options: layer(*inputs, **options))
+
+
+def once(layer, *inputs, **options):
+    """Like `run`, which would warn if it were traced for many more shapes."""
+    return om.filter_jit(lambda *inputs: layer(*inputs, **options))(*inputs)
 
 
 def averaging(dropout=0.0, dtype=jnp.float32):
@@ -176,3 +181,92 @@ def test_a_cache_works_on_each_device_of_a_mesh():
         mapped = om.filter_shard_map(run, in_specs=(specs, jax.P("data")), out_specs=jax.P("data"))
         assert_close(om.filter_jit(mapped)(layer, jax.device_put(x, jax.P("data"))), x)
         assert layer.cache.length == 2
+
+
+@pytest.mark.parametrize("dropout", [0, 1e-9])
+@pytest.mark.parametrize("hidden", [{"is_causal": True}, {"mask": np.tri(4, dtype=bool)}], ids=str)
+def test_a_padding_bias_does_not_reveal_masked_keys(hidden, dropout):
+    lowest = np.finfo(np.float32).min  # as transformers pads
+    bias, values = np.float32([[lowest, lowest, 0, 0]]), np.float32([[2], [4], [8], [16]])
+    y = once(averaging(dropout), np.zeros((4, 1)), values, bias=bias, **hidden)
+    assert_close(np.ravel(y), np.array([2, 3, 8, 12]))
+
+
+@pytest.mark.parametrize(
+    "options, queries, expected",
+    [
+        ({"window": 1}, 4, [3, 14 / 3, 28 / 3, 12]),
+        ({"window": (0, 1), "implementation": "xla"}, 4, [3, 6, 12, 16]),
+        ({"window": 1, "is_causal": True}, 4, [2, 3, 6, 12]),
+        ({"window": (1, 0), "key_mask": np.array([0, 1, 1, 0], bool)}, 4, [0, 4, 6, 8]),
+        ({"window": (1, 0)}, 6, [2, 3, 6, 12, 16, 0]),
+    ],
+)
+@pytest.mark.parametrize("dropout", [0, 1e-9])
+def test_a_window_hides_distant_keys(options, queries, expected, dropout):
+    layer, values = averaging(dropout), np.float32([[2], [4], [8], [16]])
+    y = once(layer, np.zeros((queries, 1)), values, **options)
+    assert_close(np.ravel(y), np.array(expected))
+
+
+def test_a_window_moves_along_the_cache():
+    layer, x = nn.MultiheadAttention(4, 2, window=(1, 0), **RANDOM), normal(4, 4)
+    expected = once(layer, x)
+    assert not np.allclose(expected, once(layer, x, window=(4, 0)))
+    layer.init_cache(4)
+    assert_close(np.concatenate([once(layer, x[:2]), once(layer, x[2:])]), expected)
+
+
+def test_cudnn_is_never_passed_over_in_silence(nearly_full):
+    with refused(ValueError, "no dropout", "cudnn"):
+        averaging(0.5)(np.ones((1, 1)), implementation="cudnn")
+    nearly_full.implementation = "cudnn"
+    with unchanged(nearly_full), pytest.raises(Exception, match=r"(?i)cudnn|fp16|bf16"):
+        nearly_full(np.ones((1, 1)))  # it takes no float32, on any machine
+
+
+def test_a_cache_that_is_not_sharded_takes_sharded_keys():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
+    stack = nn.Stack(lambda key: nn.MultiheadAttention(4, 2, **RANDOM), 2, key=KEY)
+    x = normal(2, 2, 4)
+    expected = np.asarray(once(stack, x, is_causal=True))
+    with jax.set_mesh(mesh):
+        om.shard(stack, mesh, {"*[qkv]_proj.weight": jax.P(None, None, "model"), ...: jax.P()})
+        stack.blocks.init_cache(2, (2,))
+        decode = om.filter_jit(stack)
+        ys = [decode(jax.device_put(x[:, i : i + 1], jax.P("data"))) for i in range(2)]
+    assert_close(np.concatenate(ys, 1), expected)
+
+
+class Matrix(om.Module):
+    weight: jax.Array
+
+    def __call__(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize(
+    "projection",
+    [
+        lambda: lambda x: x[..., :2],
+        lambda: Matrix(normal(4, 2)),
+        lambda: nn.Sequential(nn.Linear(4, 6, **RANDOM), nn.Linear(6, 2, **RANDOM)),
+    ],
+    ids=["function", "module", "two layers"],
+)
+def test_a_cache_fits_a_custom_projection(projection):
+    def block(key):
+        layer = nn.MultiheadAttention(4, 2, num_kv_heads=1, **RANDOM)
+        layer.k_proj = projection()
+        return layer
+
+    for layer, stacked in (block(KEY), ()), (nn.Stack(block, 3, key=KEY).blocks, (3,)):
+        layer.init_cache(5, (2,))
+        assert layer.cache.keys.shape == (*stacked, 2, 5, 1, 2)
+
+
+def test_a_cache_whose_sizes_cannot_be_found_says_what_to_pass():
+    layer = averaging()
+    layer.q_proj = layer.k_proj = layer.v_proj = layer.out_proj = Matrix(normal(3, 1, 1))
+    with refused(ValueError, "k_proj", "nn.KeyValueCache(", keeps=layer):
+        layer.init_cache(2)

@@ -136,3 +136,12 @@ def test_sequential_is_a_sequence_whose_slices_share_layers():
 def test_an_mlp_without_hidden_layers_is_linear():
     x = normal(3)
     assert_close(nn.MLP(3, 2, 0, 0, **RANDOM)(x), nn.Linear(3, 2, **RANDOM)(x))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_an_id_too_large_for_32_bits_does_not_wrap_round_into_the_table(x64):
+    embedding, ids = nn.Embedding(3, 1, key=KEY), np.array([2**32 + 1, 1 - 2**32, 1])
+    with jax.enable_x64(x64):
+        for given in [ids, ids.astype(np.uint64), *[jnp.asarray(ids)] * x64]:
+            assert np.isnan(embedding(given)).ravel().tolist() == [True, True, False]
+        assert np.isnan([embedding(one) for one in (ids[0], 2**32 + 1, 2**70)]).all()

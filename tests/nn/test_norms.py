@@ -144,3 +144,32 @@ def test_a_wrapped_layer_that_changes_its_structure_is_refused():
     layer = nn.SpectralNorm(Remembers(3, 3, **RANDOM), key=KEY)
     with refused(ValueError, "SpectralNorm", "Remembers", "structure", keeps=layer):
         layer(normal(3))
+
+
+def test_a_masked_group_norm_equals_the_norm_of_the_real_positions():
+    norm, x = nn.GroupNorm(2, 4, spatial_dims=1), np.array(normal(2, 4, 4))
+    om.update(norm, {"weight": normal(4, seed=1), "bias": normal(4, seed=2)})
+    mask = np.array([[True, False, True, True], [False] * 4])
+    x[~mask] = np.nan
+
+    @om.filter_jit
+    def run(x, mask):
+        y, pull_back = om.filter_vjp(lambda norm, x: norm(x, mask=mask), norm, x)
+        return y, *pull_back(jnp.cos(y))
+
+    y, grads, x_grad = run(x, mask)
+    assert_close((y[mask], grads, x_grad[mask]), run(x[mask], None))
+    assert not y[~mask].any() and not x_grad[~mask].any()
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm(1), nn.GroupNorm(1, 1, spatial_dims=1)], ids=["batch", "group"]
+)
+def test_second_derivatives_are_those_of_the_plain_formula(norm):
+    def plain(x):
+        return (x - x.mean()) / jnp.sqrt(x.var() + 1e-5)
+
+    def hessian(fn):
+        return om.filter_jit(om.filter_hessian(lambda x: jnp.sin(fn(x)).sum()))(normal(4, 1))
+
+    assert_close(hessian(norm), hessian(plain), 1e-4)

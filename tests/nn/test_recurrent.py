@@ -23,6 +23,14 @@ def test_lengths_and_reverse_on_a_running_sum(reverse, expected, final):
     assert_close((outputs[..., 0], state[:, 0]), (np.array(expected), np.array(final)))
 
 
+def test_a_mask_skips_steps_anywhere_and_combines_with_lengths():
+    xs, start = np.array([[np.nan], [1], [np.nan], [2], [4]]), np.zeros(1)
+    layer = nn.Bidirectional(jnp.add, jnp.add)
+    outputs, state = layer(xs, (start, start), mask=~np.isnan(xs[:, 0]), lengths=4)
+    assert outputs.T.tolist() == [[0, 1, 0, 3, 0], [0, 3, 0, 2, 0]]
+    assert np.ravel(state).tolist() == [3, 3]
+
+
 def test_nan_in_padding_reaches_neither_outputs_nor_gradients():
     layer = nn.Bidirectional(nn.GRUCell(2, 2, **RANDOM), nn.RNNCell(2, 2, **RANDOM))
 

@@ -5,7 +5,8 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from tests.nn.helpers import KEY, RANDOM, assert_close, normal
+from tests.models import assert_same, refused, unchanged
+from tests.nn.helpers import KEY, RANDOM, assert_close, normal, twin
 
 
 def block(key):
@@ -61,3 +62,97 @@ def test_lazy_blocks_are_built_each_from_its_own_key():
     x = normal(4)
     lazy = om.materialize(nn.Stack(lambda key: nn.LazyLinear(4, key=key), 2, key=KEY), x)
     assert_close(lazy(x), nn.Stack(lambda key: nn.Linear(4, 4, key=key), 2, key=KEY)(x))
+
+
+def test_a_policy_chooses_what_is_saved():
+    def recomputed_products(checkpoint):
+        return gradient_program(2, checkpoint).as_text().count("dot_general")
+
+    policy = jax.checkpoint_policies.dots_saveable
+    assert recomputed_products(False) == recomputed_products(policy) < recomputed_products(True)
+
+
+def test_indexing_gives_a_copy_of_a_block():
+    stack = om.freeze(nn.Stack(block, 2, key=KEY), "*bias")
+    blocks = [om.freeze(block(key), "*bias") for key in jax.random.split(KEY)]
+    assert_same([*stack, stack[-2]], [*blocks, twin(blocks[0])])
+    with unchanged(stack):
+        stack[1](normal(5, 4))
+    assert len(stack) == 2
+    assert om.filter_eval_shape(lambda: stack)[1][0].weight.shape == (4, 4)
+    with refused(IndexError, "no block 2"):
+        stack[2]
+    with refused(ValueError, "an integer index"):
+        stack[:1]
+
+
+def decoder(depth, length, checkpoint=False):
+    stack = nn.Stack(
+        lambda key: nn.MultiheadAttention(4, 2, key=key), depth, checkpoint=checkpoint, key=KEY
+    )
+    stack.blocks.init_cache(length)
+    return stack
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_decoding_needs_no_second_copy_of_the_cache(checkpoint):
+    def decode(stack, x):
+        return om.filter_scan(lambda x, _: (stack(x), None), x, length=3)[0]
+
+    stack = om.filter_eval_shape(decoder, 32, 256, checkpoint)
+    compiled = (
+        om.filter_jit(decode, donate=True).lower(stack, np.ones((1, 4), np.float32)).compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < 32 * 256 * 4 * 4 / 2
+
+
+def test_one_length_goes_to_every_block():
+    stack, x = decoder(3, 4), normal(1, 4)
+    run = om.filter_jit(stack)
+    expected = run(x)
+    for length in 0, jnp.array(0):
+        run(-x)
+        stack.blocks.cache.length = length
+        assert stack.blocks.cache.length.tolist() == [0, 0, 0]
+        assert_close(run(x), expected, 0)
+
+
+def rewinds(attention, x):
+    attention(x)
+    attention.cache.length -= 1
+    return attention(2 * x)
+
+
+def edits(attention, x):
+    y = attention(x)
+    attention.cache.keys = attention.cache.keys[::-1]
+    return y
+
+
+def compiles(attention, x):
+    return om.filter_jit(attention)(x)
+
+
+class Uses(om.Module):
+    attention: nn.MultiheadAttention
+    use: object
+
+    def __call__(self, x):
+        return self.use(self.attention, x)
+
+
+@pytest.mark.parametrize("use", [rewinds, edits, compiles])
+def test_blocks_may_use_their_caches_in_any_way(use):
+    stack, x = decoder(2, 4), normal(2, 4)
+    stack.blocks.cache.length = jnp.array([0, 1])
+    stack.blocks = Uses(stack.blocks, use)
+    row = nn.Sequential(*stack)
+
+    def loss(model):
+        y, caches = model(x), om.state(model, "*cache.values").values()
+        return y.sum() + sum(jnp.sin(cache).sum() for cache in caches)
+
+    step = om.filter_jit(om.filter_value_and_grad(loss))
+    (value, grads), (expected, row_grads) = step(stack), step(row)
+    assert_close((value, om.state(grads.blocks)), (expected, stacked(map(om.state, row_grads))))
+    assert_close(om.state(stack.blocks), stacked(map(om.state, row)))

@@ -1,7 +1,4 @@
-"""Every layer under every transform. The reference is always the layer called eagerly.
-
-With OBJMOD_SHORT_TABLE=1 only a few rows run, one for each way in which layers lean on JAX.
-"""
+"""Every layer under every transform. The reference is always the layer called eagerly."""
 
 import operator
 import os
@@ -20,12 +17,9 @@ import objmod as om
 from objmod import nn
 from tests.models import plain
 from tests.nn.helpers import assert_close, twin
-from tests.nn.table import ROWS
+from tests.nn.table import CHOSEN, IS_SHORT, ROWS, SHORT
 
 KEYS = jax.random.split(jax.random.key(0))
-IS_SHORT = os.environ.get("OBJMOD_SHORT_TABLE") == "1"
-SHORT = {"Embedding", "Conv2d", "MaxPool2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
-CHOSEN = [row for row in ROWS if row.name in SHORT or not IS_SHORT]
 
 
 @pytest.fixture(scope="module", params=CHOSEN, ids=lambda row: row.name)
@@ -246,7 +240,8 @@ def with_options(key):
     nn.merge_lora(nn.add_lora(attention, 2, key=key)).init_cache(5, (2,))
     attention(x, key_mask=jnp.ones((2, 5), bool), is_causal=True)
     nn.BatchNorm(4)(x, mask=real), nn.Embedding(5, 4, key=key).attend(x)
-    nn.RNN(nn.GRUCell(4, 5, key=key))(x, jnp.ones((2, 5)), lengths=real.sum(1))
+    nn.RNN(nn.GRUCell(4, 5, key=key))(x, jnp.ones((2, 5)), lengths=real.sum(1), mask=real)
+    nn.GroupNorm(2, 4, spatial_dims=1)(x, mask=real), nn.Dropout(x[0, 0, 0], key=key)(x)
 jax.eval_shape(with_options, jax.random.key(0))
 with pytest.raises(jaxtyping.TypeCheckError):
     om.nn.LayerNorm(2)(jnp.arange(2))

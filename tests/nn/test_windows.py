@@ -110,3 +110,17 @@ def test_the_maximum_does_not_hide_nan(layer):
 @pytest.mark.parametrize("layer", [nn.AvgPool1d(600), nn.AdaptiveAvgPool1d(1)])
 def test_a_mean_of_bfloat16_is_summed_in_float32(layer):
     assert_close(layer(np.ones((600, 1), jax.numpy.bfloat16)), np.ones((1, 1)), 0)
+
+
+@pytest.mark.parametrize("kernel", [(2, 2), (3, 1), (2, 4)])
+def test_windows_that_do_not_overlap_treat_ties_and_nan_as_reduce_window_does(kernel):
+    def plain(x):
+        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (*kernel, 1), (*kernel, 1), "VALID")
+
+    def run(pool, x):
+        return jax.jit(lambda x: (pool(x), jax.grad(lambda x: pool(x).sum())(x)))(x)
+
+    pool, x = nn.MaxPool2d(kernel), np.array(normal(7, 9, 8)).round()
+    assert_close(run(pool, x), run(plain, x), 0)
+    x[normal(7, 9, 8, seed=1) > 1] = np.nan
+    np.testing.assert_array_equal(run(pool, x)[0], run(plain, x)[0])

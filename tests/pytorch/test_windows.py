@@ -95,3 +95,24 @@ def test_avg_pool(draw):
 def test_adaptive_pool(dims, most, name):
     draw = Draw(dims, most)
     draw.check(name, draw.sizes(max(most - 2, 1), most), ties=True)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_max_pool_without_overlap(dims):
+    Draw(dims, 0).check("MaxPool", (2, 3, 4)[:dims], ties=True)
+
+
+@pytest.mark.parametrize(
+    "dims, mode, align_corners",
+    [(dims, mode, None) for dims in (1, 2, 3) for mode in ("nearest", "nearest-exact")]
+    + [
+        (dims, mode, aligned)
+        for dims, mode in [(1, "linear"), (2, "bilinear"), (3, "trilinear"), (2, "bicubic")]
+        for aligned in (False, True)
+    ],
+)
+@pytest.mark.parametrize("size, factor", [((1, 13, 7), None), (None, (3, 0.6, 1.7))])
+def test_upsample(dims, mode, align_corners, size, factor):
+    arguments = size and size[-dims:], factor and factor[-dims:], mode, align_corners
+    x = normal(2, *(3, 6, 5)[-dims:], 2)
+    compare(nn.Upsample(*arguments), torch.nn.Upsample(*arguments), x, theirs=channels_first)

@@ -1,0 +1,82 @@
+"""Holding back what is appended to the caches of a `Stack` until its loop is over.
+
+A scan stacks whatever its steps write, so it would build a second copy of every cache for each
+token. Instead a step gives out just the rows that it appended, which are then written in place.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Int
+
+T = TypeVar("T")
+
+# For the keys and then the values of each cache, the `(rows, start)` of each append in turn.
+HeldBack: TypeAlias = list[list[tuple[Array, Array]]]
+
+
+class _Append(NamedTuple):
+    old: Array
+    new: Array
+    rows: Array
+    start: Array
+
+
+# The trace of the step that is running, and its appends by the id of their result.
+_watching: ContextVar[tuple[Any, dict[int, _Append]] | None] = ContextVar("appends", default=None)
+
+
+def note_append(old: Array, new: Array, rows: Array, start: Int[Array, ""]) -> None:
+    watching = _watching.get()
+    # The arrays of a transform inside the step must not outlive it.
+    if watching is not None and watching[0] == get_opaque_trace_state():
+        watching[1][id(new)] = _Append(old, new, rows, start)
+
+
+def _fields(caches: Sequence[Any]) -> list[tuple[Any, str]]:
+    return [(cache, name) for cache in caches for name in ("keys", "values")]
+
+
+def hold_back(caches: Sequence[Any], step: Callable[[], T]) -> tuple[T, HeldBack]:
+    """Run `step`, and undo its appends. A field that it wrote in any other way stays written."""
+    before = [getattr(*field) for field in _fields(caches)]
+    appends: dict[int, _Append] = {}
+    token = _watching.set((get_opaque_trace_state(), appends))
+    try:
+        result = step()
+    finally:
+        _watching.reset(token)
+    held: HeldBack = []
+    for field, original in zip(_fields(caches), before, strict=True):
+        array, pieces = getattr(*field), []
+        while append := appends.get(id(array)):
+            array = append.old
+            pieces.insert(0, (append.rows, append.start))
+        if array is original:
+            setattr(*field, original)
+        held.append(pieces if array is original else [])
+    return result, held
+
+
+def write_held_back(caches: Sequence[Any], held: HeldBack) -> None:
+    """Make the appends of all the steps, which the scan has stacked, in the stacked `caches`."""
+    for field, pieces in zip(_fields(caches), held, strict=True):
+        if pieces:
+            setattr(*field, functools.reduce(_with_rows, pieces, getattr(*field)))
+
+
+@jax.jit
+def _with_rows(stacked: Array, piece: tuple[Array, Array]) -> Array:
+    def write(stacked: Array, block: Any) -> tuple[Array, None]:
+        index, rows, start = block
+        zero = jnp.zeros_like(start)
+        corner = index, *[zero] * (stacked.ndim - 4), start, zero, zero
+        return jax.lax.dynamic_update_slice(stacked, rows[None], corner), None
+
+    indices = jnp.arange(len(stacked), dtype=piece[1].dtype)
+    return jax.lax.scan(write, stacked, (indices, *piece))[0]

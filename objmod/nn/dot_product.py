@@ -1,0 +1,98 @@
+"""Attention between heads that are already projected."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from objmod.nn.parameters import cast, widened
+
+Implementation: TypeAlias = Literal["xla", "cudnn"]
+
+
+class Reach(NamedTuple):
+    """Which keys a query may see, by their distance from it."""
+
+    is_causal: bool
+    window: tuple[int, int] | None  # how many keys before the query, and how many after
+    start: Any  # the index of the key at the first query's position, if that may not be 0
+
+    def masks(self, queries: Any, keys: Any) -> list[Bool[Array, "queries keys"]]:
+        if not self.is_causal and self.window is None:
+            return []
+        places = jnp.arange(queries) + (0 if self.start is None else self.start)
+        ahead = jnp.arange(keys) - places[:, None]
+        masks = [ahead <= 0] if self.is_causal else []
+        if self.window is not None:
+            masks.append((-self.window[0] <= ahead) & (ahead <= self.window[1]))
+        return masks
+
+
+def attend(
+    q: Float[Array, "*batch queries heads head_dim"],
+    k: Float[Array, "*batch keys kv_heads head_dim"],
+    v: Float[Array, "*batch keys kv_heads head_dim"],
+    *,
+    bias: Float[Array, "..."] | None,
+    masks: Sequence[Bool[Array, "..."]],
+    reach: Reach,
+    dropout: Callable[..., Any] | None,
+    implementation: Implementation | None,
+) -> Float[Array, "*batch queries heads head_dim"]:
+    """`bias` and `masks` broadcast to `(*batch, heads, queries, keys)`."""
+    queries, keys = q.shape[-3], k.shape[-3]
+    # JAX's attention has no dropout, takes the softmax of float64 in float32, and asks XLA for a
+    # float16 product that some backends lack.
+    by_hand = dropout is not None or (
+        q.dtype in (jnp.float16, jnp.float64) and implementation != "cudnn"
+    )
+    is_square = reach.start is None and isinstance(keys, int) and queries == keys
+    if is_square and not by_hand and not masks and bias is None:
+        # Every query sees itself, and a fused kernel can skip the keys that are out of reach.
+        options = {"is_causal": bool(reach.is_causal), "local_window_size": reach.window}
+        return _by_jax(q, k, v, implementation=implementation, **options)
+
+    masks = [*masks, *reach.masks(queries, keys)]
+    if bias is not None:
+        bias = cast(bias, jnp.promote_types(q.dtype, jnp.float32))
+        masks.append(bias != -jnp.inf)
+    allowed = functools.reduce(jnp.logical_and, masks) if masks else None
+    sees_a_key = None if allowed is None else allowed.any(-1, keepdims=True)
+    if bias is not None and allowed is not None and sees_a_key is not None:
+        # A mask only makes a logit very low, and a padding bias may make the others lower still.
+        bias, allowed = jnp.where(sees_a_key, jnp.where(allowed, bias, -jnp.inf), 0), None
+    if by_hand:
+        gathered = _by_hand(q, k, v, bias, allowed, dropout)
+    else:
+        gathered = _by_jax(q, k, v, bias, allowed, implementation=implementation)
+    if sees_a_key is None:
+        return gathered
+    # A softmax over nothing is uniform, which would average the very values that are masked.
+    return jnp.where(jnp.atleast_2d(sees_a_key[..., 0]).swapaxes(-1, -2)[..., None], gathered, 0)
+
+
+def _by_hand(q: Array, k: Array, v: Array, bias: Any, allowed: Any, dropout: Any) -> Array:
+    k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
+    logits = jnp.einsum("...qhd,...khd->...hqk", widened(q), widened(k))
+    logits = logits / math.sqrt(q.shape[-1]) + (0 if bias is None else bias)
+    if allowed is not None:
+        logits = jnp.where(allowed, logits, jnp.finfo(logits.dtype).min)
+    weights = jax.nn.softmax(logits)
+    weights = weights if dropout is None else dropout(weights)
+    return jnp.einsum("...hqk,...khd->...qhd", cast(weights, v.dtype), v)
+
+
+def _by_jax(q: Array, *others: Any, **options: Any) -> Array:
+    arrays = [_one_batch_axis(x, q.shape[:-3]) for x in (q, *others)]
+    return jax.nn.dot_product_attention(*arrays, **options).reshape(q.shape)
+
+
+def _one_batch_axis(x: Any, batch: tuple[int, ...]) -> Any:
+    """Flatten the axes before the last three. JAX broadcasts an array that has none."""
+    if x is None or x.ndim <= 3 or len(batch) == 1:
+        return x
+    return jnp.broadcast_to(x, batch + x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
