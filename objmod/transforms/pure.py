@@ -1,10 +1,11 @@
 """`pure`: the bridge from modules to libraries that expect immutable pytrees."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import equinox as eqx
 from jaxtyping import Array, Shaped
 
+from objmod.core.errors import BadValueError
 from objmod.core.graph import GraphDef, flatten_unchecked, survey, unflatten
 from objmod.core.messages import refuse_unstorable
 from objmod.core.rng import Rng, fork
@@ -20,6 +21,7 @@ class Snapshot(eqx.Module, Generic[T]):
 
     arrays: dict[str, Shaped[Array, "..."]]
     graph: GraphDef = eqx.field(static=True)
+    writes: str = eqx.field(static=True, default="raise")
 
     def unwrap(self) -> T:
         """A new, mutable module with the snapshot's arrays."""
@@ -32,23 +34,29 @@ class Snapshot(eqx.Module, Generic[T]):
 
         def body(call: LiftedCall) -> list[Any]:
             result = fn(*args, **kwargs)
-            fix = "Make the write outside it, or call .eval() first to stop running statistics."
-            when = "in a call of om.pure(...), which cannot hand writes back"
-            refuse_writes(call.scope, when, fix, lambda module: id(module) in streams)
+            if self.writes != "discard":
+                fix = 'Make the write outside it, or pass writes="discard" to om.pure to drop it.'
+                when = "in a call of om.pure(...), which cannot hand writes back"
+                refuse_writes(call.scope, when, fix, lambda module: id(module) in streams)
             return call.finish(result)
 
         call = LiftedCall(body)
-        return call.commit(call.run())
+        outputs = call.run()
+        if self.writes == "discard":
+            return call.outcome.effects(outputs)[0]
+        return call.commit(outputs)
 
 
-def pure(module: T) -> Snapshot[T]:
+def pure(module: T, *, writes: Literal["raise", "discard"] = "raise") -> Snapshot[T]:
     """An immutable, differentiable and callable `eqx.Module` snapshot, for other libraries.
 
     Each `Rng` inside gets one fresh key: every call of the snapshot draws the same noise, and the
-    original moves on. Any other write raises. `snapshot.unwrap()` gives a new module.
+    original moves on. `snapshot.unwrap()` gives a new module.
 
     Args:
         module: A module, or a bound method or a partial of one.
+        writes: Whether any other write in a call should "raise", or the call should "discard" it
+            when it ends. A `BatchNorm` in training mode then uses the batch's statistics.
 
     Example:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
@@ -56,6 +64,8 @@ def pure(module: T) -> Snapshot[T]:
         >>> jax.jit(lambda f, x: f(x))(snapshot, jnp.ones(2)).shape
         (3,)
     """
+    if writes not in ("raise", "discard"):
+        raise BadValueError(f'writes is "raise" or "discard" for om.pure, not {writes!r}.')
     refuse_unstorable(module, "om.pure")
     flat = survey(module)
     arrays, following = list(flat.arrays), {}
@@ -63,4 +73,4 @@ def pure(module: T) -> Snapshot[T]:
         if isinstance(slot.module, Rng) and slot.field == "key":
             following[index], arrays[index] = fork(arrays[index])
     flat.write(following)
-    return Snapshot(dict(zip(flat.layout.paths, arrays, strict=True)), flat.graph)
+    return Snapshot(dict(zip(flat.layout.paths, arrays, strict=True)), flat.graph, writes)

@@ -12,6 +12,7 @@ from tests.models import (
     Gain,
     Noisy,
     Pair,
+    Total,
     assert_close,
     assert_same,
     f32,
@@ -163,3 +164,19 @@ def test_a_constant_assigned_in_an_eager_call_is_refused():
     with pytest.raises(om.MutationError, match=r"om\.pure"):
         om.pure(functools.partial(assign, box))()
     assert box.value == "before"
+
+
+def test_discarded_writes_are_seen_within_a_call_and_by_nothing_after_it():
+    total, other = Total(), Total()
+    snapshot = om.pure(
+        functools.partial(lambda a, b, x: a(x) + a(x) + b(x), total), writes="discard"
+    )
+    with unchanged((total, other)):
+        assert [snapshot(other, 1.0), snapshot(other, 1.0)] == [4, 4]
+        assert jax.jit(lambda f, x: f(other, x))(snapshot, 2.0) == 8
+
+
+def test_a_snapshot_cannot_keep_writes():
+    noisy = Noisy()
+    with refused(ValueError, '"discard"', "'once'", keeps=noisy):
+        om.pure(noisy, writes="once")
