@@ -7,6 +7,7 @@ from objmod.core.errors import (
     MutationError,
     ObjmodError,
     RecompileWarning,
+    StaleWarning,
     StructureError,
 )
 from objmod.core.fields import buffer, field
@@ -71,6 +72,7 @@ __all__ = [
     "Rng",
     "RngState",
     "Shared",
+    "StaleWarning",
     "StructureError",
     "buffer",
     "clone",

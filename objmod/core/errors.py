@@ -87,3 +87,31 @@ class RecompileWarning(UserWarning):
         >>> caught[0].category.__name__
         'RecompileWarning'
     """
+
+
+class StaleWarning(UserWarning):
+    """A module was written while a plain JAX transform still holds a trace with its old arrays."""
+
+
+class SolveError(ObjmodError):
+    """A solve with `throw=True` failed. The message gives the cause and the time.
+
+    Example:
+        >>> try:
+        ...     om.filter_odeint(lambda y, t: -y, 1.0, [0, 10], mxstep=3, throw=True)
+        ... except om.SolveError as error:
+        ...     print(error)
+        filter_odeint failed at t = ...: it took mxstep steps without reaching the next time. ...
+    """
+
+
+class SolveWarning(UserWarning):
+    """A solve outside every transform failed, and gave NaN for the times that it did not reach.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     ys = om.filter_odeint(lambda y, t: -y, 1.0, [0, 10], mxstep=3)
+        >>> print(ys, caught[0].category.__name__)
+        [ 1. nan] SolveWarning
+    """
