@@ -22,7 +22,7 @@ HeldBack: TypeAlias = list[list[tuple[Array, Array]]]
 
 class _Append(NamedTuple):
     old: Array
-    new: Array
+    new: Array  # kept, so that no other array gets its id
     rows: Array
     start: Array
 
@@ -31,11 +31,17 @@ class _Append(NamedTuple):
 _watching: ContextVar[tuple[Any, dict[int, _Append]] | None] = ContextVar("appends", default=None)
 
 
-def note_append(old: Array, new: Array, rows: Array, start: Int[Array, ""]) -> None:
+def appended(old: Array, rows: Array, start: Int[Array, ""]) -> Array:
+    """The keys or values `old`, with `rows` written from position `start` on."""
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=old.ndim - 3)
     watching = _watching.get()
     # The arrays of a transform inside the step must not outlive it.
-    if watching is not None and watching[0] == get_opaque_trace_state():
-        watching[1][id(new)] = _Append(old, new, rows, start)
+    if watching is None or watching[0] != get_opaque_trace_state():
+        return write(old, rows, start)
+    # Or XLA fuses slicing, writing and attention's transposition into one slow loop.
+    new = jax.lax.optimization_barrier(write(jax.lax.optimization_barrier(old), rows, start))
+    watching[1][id(new)] = _Append(old, new, rows, start)
+    return new
 
 
 def _fields(caches: Sequence[Any]) -> list[tuple[Any, str]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 import objmod as om
-from objmod.nn.appends import note_append
+from objmod.nn.appends import appended
 from objmod.nn.checks import check_shape, check_unstacked, mismatch
 from objmod.nn.meshes import sharded_like
 from objmod.nn.parameters import cast
@@ -74,16 +74,11 @@ class KeyValueCache(om.Module):
             raise mismatch(self, f"at most {self.max_length} positions", new, _FIX)
         else:
             start = _checked_at_run_time(start, new, self.max_length)
-        self.keys = _written(self.keys, keys, start)
-        self.values = _written(self.values, values, start)
+        self.keys, self.values = (
+            appended(old, sharded_like(cast(rows, old.dtype), old), start)
+            for old, rows in ((self.keys, keys), (self.values, values))
+        )
         self.length = start + jnp.asarray(new, start.dtype)
-
-
-def _written(old: Array, rows: Array, start: Int[Array, ""]) -> Array:
-    rows = sharded_like(cast(rows, old.dtype), old)
-    new = jax.lax.dynamic_update_slice_in_dim(old, rows, start, old.ndim - 3)
-    note_append(old, new, rows, start)
-    return new
 
 
 def _refuse_overrun(start: np.ndarray, new: int, max_length: int) -> np.ndarray:
