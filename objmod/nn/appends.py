@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Int
+
+from objmod.core.jax_internals import current_trace
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ def appended(old: Array, rows: Array, start: Int[Array, ""]) -> Array:
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=old.ndim - 3)
     watching = _watching.get()
     # The arrays of a transform inside the step must not outlive it.
-    if watching is None or watching[0] != get_opaque_trace_state():
+    if watching is None or watching[0] is not current_trace():
         return write(old, rows, start)
     # Or XLA fuses slicing, writing and attention's transposition into one slow loop.
     new = jax.lax.optimization_barrier(write(jax.lax.optimization_barrier(old), rows, start))
@@ -52,7 +53,7 @@ def hold_back(caches: Sequence[Any], step: Callable[[], T]) -> tuple[T, HeldBack
     """Run `step`, and undo its appends. A field that it wrote in any other way stays written."""
     before = [getattr(*field) for field in _fields(caches)]
     appends: dict[int, _Append] = {}
-    token = _watching.set((get_opaque_trace_state(), appends))
+    token = _watching.set((current_trace(), appends))
     try:
         result = step()
     finally:

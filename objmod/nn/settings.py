@@ -66,4 +66,5 @@ def current(layer: Tunable, name: str) -> Any:
     if not isinstance(value, jax.Array) or most is None:
         return value
     check_unstacked(layer, value, 0)
-    return jnp.where((value >= 0) & (value <= most), value, jnp.nan)
+    with jax.debug_nans(False):  # which would stop at the NaN even where it is not chosen
+        return jnp.where((value >= 0) & (value <= most), value, jnp.nan)
