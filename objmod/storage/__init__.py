@@ -1,4 +1,4 @@
-"""Checkpoints: the arrays of an object, by path, in one safetensors file."""
+"""Checkpoints: the arrays of an object, by path, in safetensors files."""
 
 from objmod.storage.loading import load
 from objmod.storage.saving import save

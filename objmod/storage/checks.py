@@ -1,20 +1,37 @@
 """What saving and loading both ask of their arguments."""
 
 import os
+import re
 from typing import Any
 
 from objmod.core.errors import BadTypeError, CheckpointError
 from objmod.core.graph import Flat, survey
 from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.messages import abridge, describe
+from objmod.storage.refusals import refusal
 from objmod.transforms.lazy import Lazy
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # one slash, since `Path` drops the second
 
-def checked_survey(verb: str, path: Any, obj: Any) -> Flat:
+
+def checked_path(verb: str, path: Any) -> str:
+    """`path` as the name of a local file."""
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(
             f"om.{verb} takes a path first, not {describe(path)}.\nWrite om.{verb}(path, model)."
         )
+    text = os.fsdecode(path)
+    if _URL.match(text):
+        raise refusal(
+            f"om.{verb} works on local files, and {text} is a URL",
+            "Use a local copy or a mounted folder. For a bucket, give om.state(obj) to Orbax",
+        )
+    if "\0" in text:
+        raise refusal(f"om.{verb} was given the path {text!r}", "Remove its null character")
+    return os.path.expanduser(text)
+
+
+def checked_survey(verb: str, obj: Any) -> Flat:
     if current_trace() is not EAGER:
         raise CheckpointError(
             f"om.{verb} was called inside a transform, where it would run only while tracing.\n"

@@ -4,9 +4,14 @@ Every release must read the files of all earlier ones. A change that an older re
 misread needs a new `VERSION`; a new metadata key that it may ignore does not.
 """
 
+import concurrent.futures
 import dataclasses
 import json
+import math
 import os
+import threading
+import weakref
+import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
@@ -17,10 +22,14 @@ import safetensors
 
 from objmod.core.errors import CheckpointError
 from objmod.sharding.placement import is_key
+from objmod.storage.buffers import aligned_empty
+from objmod.storage.refusals import damaged, foreign, printable, refusal
 
 VERSION = 1
+RESERVED = "objmod."  # the start of every metadata key of ours
 _VERSION_FIELD = "objmod.version"
 _KEYS_FIELD = "objmod.keys"
+_CHECKSUMS_FIELD = "objmod.crc32"
 _METADATA = "__metadata__"
 
 _DTYPES = {
@@ -38,7 +47,17 @@ _DTYPES = {
     "F4": np.dtype(jnp.float4_e2m1fn),
 }
 _FLOAT4 = _DTYPES["F4"]  # one to a byte in memory, two to a byte in the file
-_ALIGNMENT = 64  # JAX's CPU backend adopts a buffer so aligned, and copies any other
+_LONGEST_HEADER = 100_000_000  # safetensors' limit
+_MOST_AXES = 64  # NumPy's limit
+_CHUNK = 2**20  # bytes that stay in the processor's cache between being read and being checked
+
+
+def header_limit(count: int) -> int:
+    """The most bytes of JSON to parse for an object of `count` arrays.
+
+    The longest header that safetensors allows can take many seconds and gigabytes to parse.
+    """
+    return min(16_000_000 + 1000 * count, _LONGEST_HEADER)
 
 
 def why_unstorable(path: str, array: Any) -> str | None:
@@ -54,7 +73,7 @@ def why_unstorable(path: str, array: Any) -> str | None:
     return None
 
 
-def write(path: os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+def write(path: os.PathLike[str], arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     impls = {name: jax.random.key_impl(array) for name, array in arrays.items() if is_key(array)}
     plain = {name: jax.random.key_data(x) if name in impls else x for name, x in arrays.items()}
     plain = jax.device_get(plain)
@@ -69,8 +88,25 @@ def write(path: os.PathLike[str], arrays: Mapping[str, Any]) -> None:
         )
         for name, buffer in buffers.items()
     }
-    metadata = {_VERSION_FIELD: str(VERSION), _KEYS_FIELD: json.dumps(impls)}
-    safetensors.serialize_file(specs, path, metadata)
+    with concurrent.futures.ThreadPoolExecutor() as pool:  # zlib lets other threads run
+        checksums = dict(zip(buffers, pool.map(_checksum, buffers.values()), strict=True))
+    ours = {
+        _VERSION_FIELD: str(VERSION),
+        _KEYS_FIELD: json.dumps(impls),
+        _CHECKSUMS_FIELD: json.dumps(checksums),
+    }
+    safetensors.serialize_file(specs, path, {**metadata, **ours})
+    with open(path, "rb") as file:
+        length, limit = int.from_bytes(file.read(8), "little"), header_limit(len(arrays))
+    if length > limit:
+        raise refusal(
+            f"om.save made a header of {length:,} bytes, and om.load reads up to {limit:,}",
+            "Keep large metadata in a file of its own",
+        )
+
+
+def _checksum(buffer: np.ndarray) -> str:
+    return f"{zlib.crc32(buffer.reshape(-1).view(np.uint8).data):08x}"
 
 
 def _packed(array: np.ndarray) -> np.ndarray:
@@ -80,79 +116,155 @@ def _packed(array: np.ndarray) -> np.ndarray:
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
-@dataclasses.dataclass(frozen=True)
+class OpenFile:
+    """A file that stays open while any entry can read it, as one kept by `convert` may, later."""
+
+    def __init__(self, file: BinaryIO):
+        self.name, self._file = file.name, file
+        self.lock = threading.Lock()  # `convert` may read from several threads
+        weakref.finalize(self, file.close)
+
+    def read_into(self, chunk: np.ndarray, position: int) -> None:
+        try:
+            with self.lock:
+                self._file.seek(position)
+                count = self._file.readinto(chunk)  # pyright: ignore[reportAttributeAccessIssue]
+        except OSError as error:
+            raise damaged(self.name, str(error)) from None
+        if count != chunk.size:
+            raise damaged(self.name, "it was cut while being read")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class StoredArray:
     """An array in an open file, not yet read."""
 
-    file: BinaryIO
+    file: OpenFile
+    name: str
     start: int
     size: int  # in bytes
     shape: tuple[int, ...]
     dtype: Any
-    key_impl: str | None = None
+    key_impl: str | None
+    checksum: str | None
 
     def read(self) -> Any:
         """A NumPy array or, for typed keys, a JAX array."""
-        # Not a memory map, through which a later change to the file would reach the model.
-        spare = np.empty(self.size + _ALIGNMENT, np.uint8)
-        raw = spare[-spare.ctypes.data % _ALIGNMENT :][: self.size]
-        self.file.seek(self.start)
-        if self.file.readinto(raw) != self.size:  # pyright: ignore[reportAttributeAccessIssue]
-            raise _damaged(self.file, "it was cut while being read")
+        raw = self._read_bytes()
         if self.key_impl is not None:
             data = raw.view(np.uint32).reshape(_key_data_shape(self.shape, self.dtype))
             return jax.random.wrap_key_data(jnp.asarray(data), impl=self.key_impl)
         if self.dtype == _FLOAT4:
             raw = np.stack([raw & 0x0F, raw >> 4], axis=-1)
+        elif self.dtype == bool:
+            np.minimum(raw, 1, out=raw)  # XLA's logic goes wrong on any other byte
         return raw.view(self.dtype).reshape(self.shape)
 
+    def has_bytes(self, raw: np.ndarray) -> bool:
+        """Whether the file holds exactly the bytes `raw` for this array."""
+        if raw.size != self.size:
+            return False
+        spare = np.empty(min(_CHUNK, self.size), np.uint8)
+        for offset in range(0, self.size, _CHUNK):
+            chunk = spare[: self.size - offset]
+            try:
+                self.file.read_into(chunk, self.start + offset)
+            except CheckpointError:
+                return False
+            if not np.array_equal(chunk, raw[offset : offset + _CHUNK]):
+                return False
+        return True
 
-def entries_of(file: BinaryIO) -> dict[str, StoredArray]:
+    def _read_bytes(self) -> np.ndarray:
+        # Not a memory map, through which a later change to the file would reach the model.
+        try:
+            raw = aligned_empty((self.size,), np.uint8)
+        except MemoryError:
+            raise refusal(
+                f"{printable(self.name)} in {self.file.name} needs {self.size:,} bytes of memory",
+                "Load it on a larger machine",
+            ) from None
+        crc = 0
+        for offset in range(0, self.size, _CHUNK):
+            self.file.read_into(chunk := raw[offset : offset + _CHUNK], self.start + offset)
+            if self.checksum is not None:
+                crc = zlib.crc32(chunk.data, crc)
+        if self.checksum not in (None, f"{crc:08x}"):
+            raise refusal(
+                f"{self.file.name} is damaged: {printable(self.name)} does not match its checksum",
+                f"Load another copy. If you edited the file, drop {_CHECKSUMS_FIELD} from its "
+                "metadata",
+            )
+        return raw
+
+
+def entries_of(file: BinaryIO, limit: int) -> dict[str, StoredArray]:
     """What the header of `file` lists. Raises unless the file is whole and of a known version."""
+    opened = OpenFile(file)
     try:
-        # safetensors checks every size and offset, but cannot read float8 into NumPy.
-        with safetensors.safe_open(file.name, framework="np", backend="pread"):
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
+        header, offset = _header_of(file, limit)
         metadata = header.pop(_METADATA, None) or {}
         _check_version(file, metadata.get(_VERSION_FIELD, "1"))
-        impls = dict(json.loads(metadata.get(_KEYS_FIELD, "{}")))
+        impls, checksums = _table(metadata, _KEYS_FIELD), _table(metadata, _CHECKSUMS_FIELD)
         return {
-            name: _entry(file, 8 + length, name, header[name], impls.get(name)) for name in header
+            name: _entry(opened, offset, name, info, impls.get(name), checksums.get(name))
+            for name, info in header.items()
         }
-    except (safetensors.SafetensorError, ValueError, TypeError) as error:
-        raise _damaged(file, str(error)) from None
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
+        raise damaged(file.name, str(error)) from None
+
+
+def _header_of(file: BinaryIO, limit: int) -> tuple[dict[str, Any], int]:
+    """The header, and where the arrays begin."""
+    start = file.read(8)
+    length = int.from_bytes(start, "little")
+    if length > _LONGEST_HEADER:  # as it is for any text, and for the signatures of other formats
+        raise foreign(file.name, start + file.read(64))
+    if limit < length <= os.fstat(file.fileno()).st_size:
+        raise refusal(
+            f"{file.name} has a header of {length:,} bytes, over the limit of {limit:,}",
+            "Write the file again with less metadata, or in several shards",
+        )
+    # safetensors checks every size and offset, but cannot read float8 into NumPy.
+    with safetensors.safe_open(file.name, framework="np", backend="pread"):
+        return json.loads(file.read(length)), 8 + length
 
 
 def _check_version(file: BinaryIO, version: str) -> None:
     if version not in map(str, range(1, VERSION + 1)):
-        raise CheckpointError(
-            f"{file.name} has format version {version!r}, and this objmod reads up to {VERSION}.\n"
-            "Upgrade objmod to load it. Nothing was changed."
+        raise refusal(
+            f"{file.name} has format version '{printable(version)}', "
+            f"and this objmod reads up to {VERSION}",
+            "Upgrade objmod to load it",
         )
 
 
-def _entry(file: BinaryIO, offset: int, name: str, info: Any, impl: str | None) -> StoredArray:
+def _table(metadata: Mapping[str, str], field: str) -> dict[str, str]:
+    table = json.loads(metadata.get(field, "{}"))
+    if not isinstance(table, dict) or not all(isinstance(text, str) for text in table.values()):
+        raise ValueError(f"{field} is not a JSON object of strings")
+    return table
+
+
+def _entry(
+    file: OpenFile, offset: int, name: str, info: Any, impl: str | None, checksum: str | None
+) -> StoredArray:
     (begin, end), shape = info["data_offsets"], tuple(info["shape"])
-    if info["dtype"] not in _DTYPES:
-        raise CheckpointError(
-            f"{file.name} holds {name} as {info['dtype']}, which objmod cannot read.\n"
-            "Write the file again with another dtype. Nothing was changed."
+    if (dtype := _DTYPES.get(info["dtype"])) is None:
+        raise refusal(
+            f"{file.name} holds {printable(name)} as {info['dtype']}, which objmod cannot read",
+            "Write the file again with another dtype",
         )
-    if impl is None:
-        return StoredArray(file, offset + begin, end - begin, shape, _DTYPES[info["dtype"]])
-    dtype = jax.random.key_dtype(impl)
-    if info["dtype"] != "U32" or shape != _key_data_shape(shape[:-1], dtype):
-        raise ValueError(f"{name} is not the data of {impl} keys")
-    return StoredArray(file, offset + begin, end - begin, shape[:-1], dtype, impl)
+    # An array with no elements takes no bytes, so the file's size does not bound its other axes.
+    if len(shape) > _MOST_AXES or math.prod(filter(None, shape)) >= 2**48:
+        raise ValueError(f"no array can have the shape of {name}")
+    if impl is not None:
+        dtype = jax.random.key_dtype(impl)
+        if info["dtype"] != "U32" or shape != _key_data_shape(shape[:-1], dtype):
+            raise ValueError(f"{name} is not the data of {impl} keys")
+        shape = shape[:-1]
+    return StoredArray(file, name, offset + begin, end - begin, shape, dtype, impl, checksum)
 
 
 def _key_data_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, ...]:
     return *shape, dtype.itemsize // 4
-
-
-def _damaged(file: BinaryIO, reason: str) -> CheckpointError:
-    return CheckpointError(
-        f"{file.name} is cut, damaged or not a safetensors file ({reason}).\n"
-        "Load another copy, or an earlier checkpoint. Nothing was changed."
-    )

@@ -1,56 +1,78 @@
 """`save`."""
 
+import argparse
+import dataclasses
+import errno
+import numbers
 import os
+import re
 import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
+from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 from safetensors import SafetensorError
 
-from objmod.core.errors import CheckpointError
-from objmod.core.messages import abridge, listing
-from objmod.core.tree import join
+from objmod.core.errors import BadTypeError, BadValueError, CheckpointError
+from objmod.core.messages import abridge, describe, listing
+from objmod.core.node import Node
+from objmod.core.tree import leaves_with_paths
 from objmod.storage import format
 from objmod.storage.atomic import replacing
-from objmod.storage.checks import checked_survey
+from objmod.storage.checks import checked_path, checked_survey
 
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
-    """Write the arrays of `obj` to one safetensors file, by path.
+def save(
+    path: str | os.PathLike[str], obj: Any, *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write the arrays of `obj` to one safetensors file, by path, each with a checksum.
 
     Whatever happens, `path` holds either the old file or the new one, whole. The new one is on
     disk when this returns. Static values are not stored: the code that builds `obj` gives them.
+    Python numbers and flags outside the modules are not stored either, and give a warning.
 
     Args:
-        path: The file to write. Missing folders are made.
+        path: The local file to write. Missing folders are made, and `~` is the home folder.
         obj: A module or a pytree of modules, such as `{"model": model, "optimizer": optimizer}`.
+        metadata: Strings to keep in the file's header, where `safetensors.safe_open` finds them.
 
     Raises:
         CheckpointError: If an array cannot be stored, or the file cannot be written.
+
+    Example:
+        >>> model = nn.Linear(2, 3, key=jax.random.key(0))
+        >>> om.save("model.safetensors", model, metadata={"data": "digits"})
+        >>> from safetensors import safe_open
+        >>> with safe_open("model.safetensors", "np") as file:
+        ...     file.keys(), file.metadata()["data"]
+        (['bias', 'weight'], 'digits')
     """
-    flat = checked_survey("save", path, obj)
+    path = checked_path("save", path)
+    flat = checked_survey("save", obj)
+    metadata = _checked_metadata({} if metadata is None else metadata)
     arrays = flat.by_path(flat.layout.order)
     if spanning := [name for name, x in arrays.items() if _spans_processes(x)]:
         raise CheckpointError(
             f"om.save writes from one process, and these arrays span several: {abridge(spanning)}."
             "\nGive om.state(obj) to Orbax instead (objmod's `orbax` extra), and restore with "
-            "om.update;\nthe Sharding page of the manual shows how."
+            "om.update;\nthe Checkpoints page of the manual shows how."
         )
     reasons = {name: _why_empty(x) or format.why_unstorable(name, x) for name, x in arrays.items()}
     if problems := [f"{name}: {reason}" for name, reason in reasons.items() if reason]:
         raise CheckpointError(listing("om.save cannot store:", problems, "Nothing was written."))
     try:
         with replacing(path) as draft:
-            format.write(draft, arrays)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"om.save could not write {os.fspath(path)}: {error}.\n"
-            "No file is left half written. Free some space or choose another path, and retry."
-        ) from error
-    if numbers := _loose_numbers(obj, ""):
+            format.write(draft, arrays, metadata)
+    except (OSError, SafetensorError, UnicodeError) as error:
+        raise _unwritten(path, error) from error
+    if left_out := list(_loose_numbers(obj)):
         warnings.warn(
-            f"om.save stores only arrays, and left out the Python numbers at {abridge(numbers)}.\n"
-            "To store a number, pass jnp.asarray(number).",
+            "om.save stores only arrays, and left out the Python numbers at "
+            f"{abridge(left_out, 100)}.\nTo store a number or a flag, put jnp.asarray(value) in a "
+            "module, a dict or a list.",
             stacklevel=2,
         )
 
@@ -67,11 +89,64 @@ def _why_empty(array: Any) -> str | None:
     return None
 
 
-def _loose_numbers(tree: Any, path: str) -> list[str]:
+def _checked_metadata(metadata: Any) -> Mapping[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise BadTypeError(
+            f"om.save's `metadata` must be a dict of strings, not {describe(metadata)}.\n"
+            'Write metadata={"step": str(step)}.'
+        )
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise BadTypeError(
+                f"om.save's `metadata` holds only strings, not {describe(key)}: {describe(value)}."
+                "\nUse str() or json.dumps(). Nothing was written."
+            )
+        if key.startswith(format.RESERVED):
+            raise BadValueError(
+                f"The metadata key {key!r} is reserved, like all that start with "
+                f"{format.RESERVED!r}.\nRename it or leave it out. Nothing was written."
+            )
+    return metadata
+
+
+def _unwritten(path: str, error: Exception) -> CheckpointError:
+    code = getattr(error, "errno", None)
+    if found := re.search(r"\(os error (\d+)\)", str(error)):  # safetensors gives only text
+        code = int(found[1])
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        fix = "Free some space or choose another path, and retry"
+    elif code in (errno.EACCES, errno.EPERM, errno.EROFS):
+        fix = "Get permission to write in its folder, or choose another path"
+    elif code in (errno.ENOTDIR, errno.EEXIST):
+        fix = "A file stands where a folder should be: choose another path"
+    elif isinstance(error, OSError) or code:
+        fix = "Pass the path of a file that can be written"
+    else:
+        fix = "Check the names of the arrays, and the metadata"
+    cause = getattr(error, "strerror", None) or error  # without the name of the draft
+    return CheckpointError(
+        f"om.save could not write {path}: {cause}.\nNo file is left half written. {fix}."
+    )
+
+
+def _loose_numbers(tree: Any, root: str = "", parents: tuple[int, ...] = ()) -> Iterator[str]:
     """The paths of numbers put beside the modules, like an epoch, which were meant to be kept."""
-    if type(tree) in (int, float):
-        return [path]
-    if not isinstance(tree, dict | list | tuple):
-        return []
-    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-    return [found for key, item in items for found in _loose_numbers(item, join(path, key))]
+    for path, leaf in leaves_with_paths(tree, root):
+        if isinstance(leaf, numbers.Number):
+            if parents or not isinstance(leaf, np.generic):  # in a pytree, NumPy's are stored
+                yield path
+        elif id(leaf) not in parents and (contents := _contents(leaf)):
+            yield from _loose_numbers(contents, path, (*parents, id(leaf)))
+
+
+def _contents(leaf: Any) -> dict[Any, Any]:
+    """What a record or a collection holds, if it is no pytree and so is not stored at all."""
+    if isinstance(leaf, Node) or callable(leaf):
+        return {}
+    if isinstance(leaf, Mapping):
+        return dict(leaf)
+    if isinstance(leaf, list | tuple | Set | deque):
+        return dict(enumerate(leaf))
+    if dataclasses.is_dataclass(leaf):
+        return {field.name: getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)}
+    return vars(leaf) if isinstance(leaf, SimpleNamespace | argparse.Namespace) else {}

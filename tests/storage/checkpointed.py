@@ -1,5 +1,6 @@
 """Models that the tests of checkpoints share with the processes that they start."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,25 @@ def contents(obj):
         path: (str(x.dtype), x.shape, np.ascontiguousarray(plain(x)).tobytes())
         for path, x in om.state(obj).items()
     }
+
+
+def parts(path):
+    """A safetensors file's header and data."""
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
+
+
+def file_of(header, data=b""):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def flip_bit(path, name, byte=0, bit=0):
+    """Damage the array `name` of a file."""
+    (header, data), whole = parts(path), bytearray(path.read_bytes())
+    whole[len(whole) - len(data) + header[name]["data_offsets"][0] + byte] ^= 1 << bit
+    path.write_bytes(whole)
 
 
 def start_python(code, *arguments):

@@ -1,7 +1,12 @@
 """The bytes of a checkpoint: what is written, and what is refused on reading."""
 
+import io
 import json
+import os
+import pickle
 import tracemalloc
+import zipfile
+import zlib
 from pathlib import Path
 
 import jax
@@ -12,7 +17,7 @@ import safetensors.numpy
 
 import objmod as om
 from tests.models import Box, Gain, Pair, bits, key, plain, refused
-from tests.storage.checkpointed import contents
+from tests.storage.checkpointed import contents, file_of, flip_bit, parts
 
 DTYPES = [
     *[f"{sign}int{size}" for sign in ("", "u") for size in (8, 16, 32, 64)],
@@ -29,17 +34,6 @@ def path(tmp_path):
 def round_trip(path, obj):
     om.save(path, obj)
     return om.load(path, om.filter_eval_shape(lambda: obj))
-
-
-def parts(path):
-    data = path.read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    return json.loads(data[8:end]), data[end:]
-
-
-def file_of(header, data=b""):
-    text = json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data
 
 
 @pytest.mark.parametrize("name", DTYPES)
@@ -74,7 +68,12 @@ def test_awkward_shapes_and_layouts_come_back(path):
 def test_the_file_is_plain_safetensors_with_a_version(path):
     om.save(path, Pair(Gain(3), key(7)))
     with safetensors.safe_open(path, "np") as file:
-        assert file.metadata() == {
+        metadata = file.metadata()
+        assert json.loads(metadata.pop("objmod.crc32")) == {
+            name: f"{zlib.crc32(file.get_tensor(name).tobytes()):08x}"
+            for name in ("left.w", "right")
+        }
+        assert metadata == {
             "objmod.version": "1",
             "objmod.keys": '{"right": "threefry2x32"}',
         }
@@ -159,6 +158,10 @@ BAD_FILES = {
     "keys that are a number": with_keys("3", dtype="U32", shape=[2], size=8),
     "keys of no known kind": with_keys('{"w": "dice"}', dtype="U32", shape=[2], size=8),
     "keys of the wrong size": with_keys('{"w": "rbg"}', dtype="U32", shape=[2], size=8),
+    "keys nested without end": with_keys("[" * 100_000, dtype="U32", shape=[2], size=8),
+    "checksums in a list": file_of({"__metadata__": {"objmod.crc32": "[]"}}),
+    "65 axes": file_of({"w": tensor(shape=[1] * 65)}, bytes(4)),
+    "no elements, on an axis of 2**63": file_of({"w": tensor(shape=[0, 2**63], size=0)}),
     "keys made of floats": with_keys('{"w": "threefry2x32"}', shape=[2], size=8),
 }
 
@@ -190,3 +193,104 @@ def test_a_newer_version_is_refused_and_unknown_metadata_is_not(path):
     header["__metadata__"]["objmod.later"] = "anything"
     path.write_bytes(file_of(header, data))
     assert om.load(path, model).w == 1
+
+
+def test_any_flipped_bit_in_an_array_is_noticed(path):
+    om.save(path, Pair(Gain(1), key(1)))
+    model = Pair(Gain(), key())
+    for name, size in [("left.w", 4), ("right", 8)]:
+        for byte, bit in np.ndindex(size, 8):
+            flip_bit(path, name, byte, bit)
+            with refused(om.CheckpointError, str(path), name, "checksum", keeps=model):
+                om.load(path, model, strict=False)
+            flip_bit(path, name, byte, bit)
+    assert om.load(path, model).left.w == 1
+
+
+@pytest.mark.parametrize("byte", [0, 2**20, 2**21 + 2])
+@pytest.mark.parametrize("convert", [None, dict, lambda entries: entries])
+def test_the_checksum_covers_the_whole_of_a_large_array(path, byte, convert):
+    om.save(path, {"a": np.ones(2**21 + 3, np.uint8)})
+    target = om.load(path, {"a": np.zeros(2**21 + 3, np.uint8)}, convert=convert)
+    assert target["a"].all()
+    flip_bit(path, "a", byte)
+    with refused(om.CheckpointError, "a does not match its checksum"):
+        om.load(path, target, convert=convert)
+
+
+def test_a_flag_stored_as_255_is_true(path):
+    path.write_bytes(file_of({"value": tensor("BOOL", [2], 2)}, b"\xff\x00"))
+    assert (~om.load(path, Box(np.zeros(2, bool))).value).tolist() == [False, True]
+
+
+def test_metadata_is_kept_beside_ours(path):
+    given = {"step": "12", "é": "line\nbreak", "format": "pt"}
+    om.save(path, Gain(3), metadata=given)
+    with safetensors.safe_open(path, "np") as file:
+        assert {k: x for k, x in file.metadata().items() if not k.startswith("objmod.")} == given
+    assert om.load(path, Gain()).w == 3
+
+
+@pytest.mark.parametrize(
+    ("metadata", "error", "phrase"),
+    [
+        ({"step": 12}, TypeError, "'step': 12"),
+        ({1: "a"}, TypeError, "only strings"),
+        ("notes", TypeError, "dict of strings"),
+        ({"objmod.version": "2"}, ValueError, "reserved"),
+        ({"name": "\ud800"}, om.CheckpointError, "metadata"),
+        ({"log": "x" * 17_000_000}, om.CheckpointError, "large metadata"),
+    ],
+    ids=["value", "key", "string", "reserved", "surrogate", "large"],
+)
+def test_bad_metadata_leaves_the_old_file(path, metadata, error, phrase):
+    path.write_bytes(b"old")
+    with refused(error, phrase):
+        om.save(path, Gain(), metadata=metadata)
+    assert path.read_bytes() == b"old"
+
+
+def test_a_header_over_the_limit_is_not_parsed(path):
+    path.write_bytes((17_000_000).to_bytes(8, "little"))
+    os.truncate(path, 17_000_008)
+    with refused(om.CheckpointError, "17,000,000 bytes", "limit of 16,001,000"):
+        om.load(path, Gain())
+
+
+def test_a_files_names_cannot_flood_or_control_the_terminal(path):
+    names = ["\x1b[2J\n", "x" * 100_000, *map(str, range(2000))]
+    path.write_bytes(file_of({name: tensor(shape=[0], size=0) for name in names}))
+    with pytest.raises(om.CheckpointError, match="and 1,002 more") as caught:
+        om.load(path, Gain())
+    assert "\x1b" not in str(caught.value) and len(str(caught.value)) < 50_000
+
+
+def zipped():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        (zipped(), "safetensors.torch.save_file"),
+        (pickle.dumps({"w": 1.0}, protocol=2), "a pickle"),
+        (pickle.dumps({"w": 1.0}, protocol=4), "a pickle"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0a\nsize 5\n", "git lfs pull"),
+        (b"<!DOCTYPE html><html></html>", "a web page"),
+        (b'{"n_layer": 6}', ".index.json"),
+    ],
+    ids=["zip", "pickle 2", "pickle 4", "pointer", "page", "json"],
+)
+def test_a_file_of_another_format_is_named(path, content, phrase):
+    path.write_bytes(content)
+    with refused(om.CheckpointError, phrase, "A safetensors file is"):
+        om.load(path, Gain())
+
+
+@pytest.mark.parametrize("length", [0x80, 0x280, ord("{"), ord("<")])
+def test_a_header_whose_length_looks_like_a_signature_loads(path, length):
+    text = json.dumps({"w": tensor()}, separators=",:").encode().ljust(length)
+    path.write_bytes(length.to_bytes(8, "little") + text + np.float32(5).tobytes())
+    assert om.load(path, Gain()).w == 5
