@@ -147,7 +147,7 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
             named = map(value.__globals__.get, global_names(value.__code__))
             parts += [found for found in named if isinstance(found, Node)]
         return (value.__code__, id(value.__globals__)), parts
-    if cls is MethodType:
+    if isinstance(value, MethodType):  # a module's method is one only by `isinstance`
         return cls, [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return cls, [value.func, value.args, value.keywords]
