@@ -13,6 +13,7 @@ INTERNAL = {
     "objmod.core.copying": ["fill_modules", "named_function", "new_module", "same_module"],
     "objmod.core.errors": ["BadTypeError", "BadValueError", "FieldError"],
     "objmod.core.graph": ["_graph_of"],
+    "objmod.core.methods": ["Method"],
     "objmod.core.node": ["Marks"],
     "objmod.core.pytree": ["_Shown"],
     "objmod.core.static": ["Keyed"],

@@ -122,7 +122,7 @@ class _Tree:
         read = itertools.islice(keyed_children(form, children), most)
         keyed = [(key, self.value(child, position.below(value, key))) for key, child in read]
         texts = [text for _, text in keyed]
-        if cls is MethodType:
+        if form.tag is MethodType:
             return f"{texts[0]}.{value.__name__}"
         if is_sequence:
             items, shown = _merged(texts)

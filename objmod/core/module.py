@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self, dataclass_transform
 
-from objmod.core import copying, display, pytree
+from objmod.core import copying, display, method_trees, pytree
 from objmod.core.errors import BadTypeError
 from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, buffer, field, set_attribute
+from objmod.core.methods import adopt_methods, as_attribute
 from objmod.core.modes import set_training
 from objmod.core.node import MARKS, Node, blank
 from objmod.core.scope import fields_of, here
@@ -35,7 +36,7 @@ class _ModuleMeta(abc.ABCMeta):
         def __setattr__(cls, name: str, value: Any) -> None:
             if name == "__dataclass_params__" and "_objmod_fields" in vars(cls):
                 raise BadTypeError(f"{cls.__name__} is already a dataclass. Remove the decorator.")
-            super().__setattr__(name, value)
+            super().__setattr__(name, as_attribute(name, value))
 
     @property
     def __signature__(cls) -> inspect.Signature:
@@ -65,6 +66,7 @@ class Module(Node, metaclass=_ModuleMeta):
     def __init_subclass__(cls, *, kw_only: bool = False, **options: Any):
         super().__init_subclass__(**options)
         _make_dataclass(cls, kw_only)
+        adopt_methods(cls)
         pytree.register(cls)
 
     def __post_init__(self, *init_vars: Any) -> None:
@@ -118,7 +120,9 @@ class Module(Node, metaclass=_ModuleMeta):
         return self
 
 
+adopt_methods(Module)
 pytree.register(Module)
+method_trees.register()
 
 
 def _make_dataclass(cls: type[Any], kw_only: bool) -> None:

@@ -21,6 +21,7 @@ import jax.core
 import jax.tree_util as jtu
 import numpy as np
 
+from objmod.core.methods import Method
 from objmod.core.node import Node
 from objmod.core.static import ARGUMENT, ATOMS, STORED, Keyed, Policy, fingerprint
 
@@ -79,8 +80,9 @@ def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
         factory = value.default_factory
         detail = Keyed((fingerprint(factory), *map(type, value)), factory)
         return Form(cls, tuple(value), detail), list(value.values())
-    if cls is MethodType and isinstance(value.__self__, Node):
-        return Form(cls, ("",), value.__func__), [value.__self__]  # "" adds nothing to a path
+    if cls is Method or (cls is MethodType and isinstance(value.__self__, Node)):
+        detail = value.__func__, value.guarded if cls is Method else None
+        return Form(MethodType, ("",), detail), [value.__self__]  # "" adds nothing to a path
     if isinstance(value, functools.partial):
         form = Form(functools.partial, tuple(value.keywords), cls)
         return form, [value.func, *value.args, *value.keywords.values()]
@@ -101,7 +103,8 @@ def close_container(form: Form, children: list[Any]) -> Any:
         items = zip(keys, children, strict=True)
         return dict(items) if tag is dict else defaultdict(detail.value, items)
     if tag is MethodType:
-        return MethodType(detail, *children)
+        function, guarded = detail if type(detail) is tuple else (detail, None)  # an old pickle's
+        return Method(function, children[0], guarded)
     if tag is functools.partial:
         split = len(children) - len(keys)
         return detail(*children[:split], **dict(zip(keys, children[split:], strict=True)))

@@ -1,12 +1,9 @@
 """`summary`: a table of a model's modules."""
 
-import contextlib
 import io
 import itertools
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +13,7 @@ from objmod.core.graph import survey
 from objmod.core.kinds import Kind, Param
 from objmod.core.layout import ROOT
 from objmod.core.messages import describe
+from objmod.core.methods import hooked
 from objmod.core.node import Node
 from objmod.core.tree import is_array, leaves_of
 from objmod.lifting.tracebacks import source_of
@@ -87,21 +85,22 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
 def _outputs(model: Any, args: Any, kwargs: Any) -> dict[int, dict[str, None]]:
     """By the id of each module that is called, its distinct outputs, described."""
     outputs: dict[int, dict[str, None]] = {}
-    running: list[int | None] = []
+    running: list[int] = []
 
-    def watch(frame: FrameType, event: str, result: Any) -> None:
-        code = frame.f_code
-        if code.co_name != "__call__" or not code.co_argcount:
-            return
-        if event == "call":
-            module = frame.f_locals.get(code.co_varnames[0])
-            running.append(id(source_of(module)) if isinstance(module, Node) else None)
-        # A module that is still running was only calling `super().__call__`.
-        elif event == "return" and (ended := running.pop()) and ended not in running:
-            outputs.setdefault(ended, {})[_shapes(result)] = None
+    def watch(method: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = id(source_of(method.__self__))
+        if module in running or not _is_call(method):
+            return call(*args, **kwargs)
+        running.append(module)
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            running.pop()
+        outputs.setdefault(module, {})[_shapes(result)] = None
+        return result
 
     def run(*args: Any, **kwargs: Any) -> None:
-        with _profiling(watch):
+        with hooked(watch):
             result = model(*args, **kwargs)
         if isinstance(root := getattr(model, "__self__", model), Node):
             outputs[id(source_of(root))] = {_shapes(result): None}
@@ -111,18 +110,8 @@ def _outputs(model: Any, args: Any, kwargs: Any) -> dict[int, dict[str, None]]:
     return outputs
 
 
-@contextlib.contextmanager
-def _profiling(watch: Any) -> Iterator[None]:
-    """Python's profile hook sees every call on this thread, so no class has to be altered."""
-    previous: Any = sys.getprofile()
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        if hasattr(previous, "enable"):  # cProfile, which installs itself
-            previous.enable()
-        else:
-            sys.setprofile(previous if callable(previous) else None)
+def _is_call(method: Any) -> bool:
+    return method.__func__ is type(method.__self__).__call__
 
 
 def _shapes(result: Any) -> str:

@@ -33,6 +33,7 @@ def from_args(t, y, field):
 WAYS = {
     "snapshot as the term": lambda field, **options: solve(om.pure(field), **options),
     "module as the term": solve,
+    "method as the term": lambda field, **options: solve(field.__call__, **options),
     "snapshot in args": lambda field, **options: solve(from_args, args=om.pure(field), **options),
     "module in args": lambda field, **options: solve(from_args, args=field, **options),
 }
@@ -45,6 +46,7 @@ WAYS = {
         ("module in args", diffrax.RecursiveCheckpointAdjoint),
         ("module as the term", diffrax.BacksolveAdjoint),
         ("snapshot in args", diffrax.BacksolveAdjoint),
+        ("method as the term", diffrax.BacksolveAdjoint),
     ],
 )
 def test_exponential_decay_and_its_derivative_in_a_childs_weight(way, adjoint):
@@ -58,6 +60,24 @@ def test_exponential_decay_and_its_derivative_in_a_childs_weight(way, adjoint):
     assert_close([value, gradient.value.w], [0.36788, 0.36788])
     field.value.w = f32(1)
     assert_close(at_one(field)[0], math.e)
+
+
+def test_a_method_as_the_term_sees_weights_that_were_trained_after_the_first_solve():
+    class Model(Gain):
+        def field(self, t, y, args):
+            return self.w
+
+        def __call__(self):
+            return solve(self.field)
+
+    def train(model):
+        model.w += 3
+
+    model = Model(2)
+    term = diffrax.ODETerm(model.field)
+    assert model() == 3
+    om.filter_jit(train)(model)
+    assert [model(), solve(term)] == [6, 6]
 
 
 def test_a_long_lived_field_that_captures_a_module_is_not_stale_inside_ours():
@@ -116,6 +136,8 @@ def test_a_field_that_counts_its_calls_raises():
         solve(om.pure(field))
     with refused(om.MutationError, "Counter.calls", "om.pure", keeps=field):
         solve(lambda t, y, args: field(t, y, args))
+    with refused(om.MutationError, "Counter.calls", "om.pure", keeps=field):
+        solve(field.__call__)
 
 
 @pytest.mark.parametrize("way", ["module as the term", "module in args"])
@@ -128,7 +150,7 @@ def test_a_counting_module_given_to_the_solver_itself_raises(way):
         gc.collect()
 
 
-@pytest.mark.parametrize("way", ["snapshot as the term", "module in args"])
+@pytest.mark.parametrize("way", ["snapshot as the term", "method as the term", "module in args"])
 def test_a_lazy_layer_is_built_through_a_solve(way):
     field = Field(nn.Lazy(lambda y, key: Gain(jnp.ones(y.shape)), key=key()))
     om.materialize(lambda: WAYS[way](field, y0=[1, 2]))
