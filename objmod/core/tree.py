@@ -16,6 +16,7 @@ from itertools import islice
 from types import MethodType
 from typing import Any, NamedTuple, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.tree_util as jtu
@@ -23,7 +24,7 @@ import numpy as np
 
 from objmod.core.methods import Method
 from objmod.core.node import Node
-from objmod.core.static import ARGUMENT, ATOMS, STORED, Keyed, Policy, fingerprint
+from objmod.core.static import ARGUMENT, ATOMS, STORED, Keyed, Policy, fingerprint, is_library
 
 
 class Form(NamedTuple):
@@ -141,8 +142,12 @@ def join(path: str, key: Any) -> str:
 
 
 def is_immutable(container: Any) -> bool:
-    params = getattr(type(container), "__dataclass_params__", None)
-    return isinstance(container, tuple) or callable(container) or bool(params and params.frozen)
+    """Whether a container is known not to change. Being callable says nothing: layers are."""
+    if isinstance(container, (tuple, functools.partial, eqx.Module)):
+        return True
+    if params := getattr(type(container), "__dataclass_params__", None):
+        return params.frozen
+    return callable(container) and is_library(type(container).__module__)  # a method or a transform
 
 
 def _static_fields(container: Any, keys: Sequence[str]) -> list[Any]:
