@@ -13,7 +13,7 @@ from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.kinds import Buffer, Kind, is_kind
 from objmod.core.messages import refuse_unstorable
 from objmod.core.node import MARKS, NO_MARKS, Fields, Node, label
-from objmod.core.scope import Hidden, local, writable_fields, write
+from objmod.core.scope import Hidden, local, writable_fields, write_all
 from objmod.core.slots import storable
 from objmod.core.static import ATOMS
 from objmod.core.tree import is_array, leaves_of, map_leaves
@@ -127,18 +127,21 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
 
 def assign(module: Node, name: str, value: Any) -> None:
     fields = writable_fields(module, name)
-    is_opaque = name in module._objmod_opaque
-    write(fields, module, name, value if is_opaque else _prepare(module, fields, name, value))
+    marks = fields.get(MARKS, NO_MARKS)
+    places = marks.places and {path for path in marks.places if path.partition(".")[0] == name}
+    # In places a module may hold labels or axes, and those can be anything.
+    if name in module._objmod_opaque or (places and not all(map(is_array, leaves_of(value)))):
+        write_all([(module, name, value)])
+        return
+    writes = [(module, name, _prepare(module, fields, name, value))]
+    if places:
+        writes.append((module, MARKS, dataclasses.replace(marks, places=marks.places - places)))
+    write_all(writes)
 
 
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     """`value` as the field will hold it."""
-    marks = fields.get(MARKS, NO_MARKS)
-    if marks.places and (own := {p for p in marks.places if p.partition(".")[0] == name}):
-        if not all(map(is_array, leaves_of(value))):
-            return value  # the module holds labels or axes here, and they can be anything
-        write(fields, module, MARKS, dataclasses.replace(marks, places=marks.places - own))
-    has_kind = name in module._objmod_kinds or marks.kind is not None
+    has_kind = name in module._objmod_kinds or fields.get(MARKS, NO_MARKS).kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
         return number_as_array(value, fields.get(name), label(module, name))
     refuse_unstorable(value, label(module, name))

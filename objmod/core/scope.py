@@ -10,10 +10,12 @@ transform replaced, because a read by that second route would escape the transfo
 """
 
 import contextlib
+import itertools
+import operator
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import jax
 
@@ -23,6 +25,8 @@ from objmod.core.jax_internals import EAGER, any_escaped, current_trace, staging
 from objmod.core.node import MARKS, NO_MARKS, Fields, Home, Node, label, open_fields
 from objmod.core.tokens import enter_token, exit_token, note_read
 from objmod.core.tree import arrays_of, copy_containers, leaves_of, leaves_with_paths, map_leaves
+
+T = TypeVar("T")
 
 
 class _Local(threading.local):
@@ -63,7 +67,7 @@ class Alias(NamedTuple):
 
 
 class Scope:
-    """Make it outside JAX's transform and enter it inside, so that it knows both traces."""
+    """Make it outside JAX's transform and `run` it inside, so that it knows both traces."""
 
     def __init__(self) -> None:
         self.parent = local.scope
@@ -78,6 +82,14 @@ class Scope:
         # noted here, with its field's name and how it began, and checked when the function ends.
         self.lent: list[tuple[str, Any, Any]] = []
         self.is_replaying = False
+
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        try:
+            with self:
+                return fn(*args)
+        except BaseException:
+            self.__exit__()  # again, since Ctrl-C may have cut entering or leaving short
+            raise
 
     def __enter__(self) -> Self:
         self.trace = current_trace()
@@ -229,18 +241,16 @@ def writable_fields(module: Node, name: str) -> Fields:
 
 
 def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
-    """Set all the fields or, if one may not be set, none."""
+    """Set all the fields or, if one may not be set or Ctrl-C comes first, none."""
     checked = [(writable_fields(module, name), module, name, new) for module, name, new in writes]
+    stores, replaced = [], []
     for fields, module, name, value in checked:
-        write(fields, module, name, value)
-
-
-def write(fields: Fields, module: Node, name: str, value: Any) -> None:
-    if module._objmod_home.is_copy and arrays_of(value):
-        lost_updates.note_write(module, name)
-    if name == MARKS:
-        marks_written[0] += 1
-    if name == MARKS and value == NO_MARKS:
-        fields.pop(MARKS, None)
-    else:
-        fields[name] = value
+        if module._objmod_home.is_copy and arrays_of(value):
+            lost_updates.note_write(module, name)
+        if name == MARKS:
+            marks_written[0] += 1
+        is_removal = name == MARKS and value == NO_MARKS
+        stores.append((fields.pop, name, None) if is_removal else (fields.__setitem__, name, value))
+        replaced.append(fields.get(name))  # kept alive, since a finalizer is Python code
+    # Python handles a signal only while it runs Python code, and this line runs none.
+    list(itertools.starmap(operator.call, stores))

@@ -5,7 +5,6 @@ its reads of a captured module. So objmod's transforms run under a *token*: a se
 caches depend on, which is replaced as soon as a trace that JAX may cache has read such a module.
 """
 
-import contextlib
 import itertools
 import threading
 import weakref
@@ -24,19 +23,23 @@ _serials = itertools.count()
 class _Tokens(threading.local):
     def __init__(self) -> None:
         self.current = next(_serials)
-        self.contexts = contextlib.ExitStack()
         self.retired_for: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 _tokens = _Tokens()
 
 
+def _set_token(token: int | None) -> None:
+    # Entered and never left: with no earlier value to remember, Ctrl-C cannot make it lose one.
+    _token_context(token).__enter__()
+
+
 def enter_token() -> None:
-    _tokens.contexts.enter_context(_token_context(_tokens.current))
+    _set_token(_tokens.current)
 
 
 def exit_token() -> None:
-    _tokens.contexts.close()
+    _set_token(None)
 
 
 def note_read(trace: Any, owner: Any) -> None:

@@ -120,8 +120,7 @@ class LiftedCall:
 
     def run(self, *inputs: Any) -> Any:
         """Call this inside JAX's transform."""
-        with self.scope:
-            return self.body(self, *inputs)
+        return self.scope.run(self.body, self, *inputs)
 
     def finish(self, result: Any, place: Callable[[Outputs], list[Any]] | None = None) -> list[Any]:
         """Record what the function did, and give the arrays that must leave JAX's transform."""

@@ -53,11 +53,15 @@ class _RuleScope(Scope):
 
 def _run_rule(rule: Any, arguments: Any, take: Callable[[Any, set[int]], Any]) -> Any:
     """`take(rule(*arguments), ids of the modules given)`, with writes and closures refused."""
-    with _RuleScope(flatten_unchecked(arguments).modules) as scope:
+    scope = _RuleScope(flatten_unchecked(arguments).modules)
+
+    def checked() -> Any:
         taken = take(rule(*arguments), scope.given)
         fix = "Write to it outside, before or after the call."
         refuse_writes(scope, "in a function or rule with a custom derivative", fix, lambda _: False)
-    return taken
+        return taken
+
+    return scope.run(checked)
 
 
 def _output(output: Any, given: set[int]) -> _Packed:

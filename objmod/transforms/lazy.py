@@ -130,10 +130,9 @@ def materialize(fn: F, /, *example_inputs: Any, **options: Any) -> F:
 
     def dry_run_and_build() -> bool:
         outer, run = _current.run, _DryRun()
-        _current.run = run
         try:
-            with run:
-                StagedCall.of(fn, example_inputs, options).stage()
+            _current.run = run
+            run.run(lambda: StagedCall.of(fn, example_inputs, options).stage())
         finally:
             _current.run = outer
         lazies = [run.lazies[ticket] for ticket in run.shapes]
