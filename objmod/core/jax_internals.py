@@ -10,7 +10,7 @@ cond, checkpoint), which JAX then caches by the identity of the traced function.
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import jax
@@ -122,6 +122,31 @@ def are_batched(arrays: Sequence[Any]) -> list[bool]:
     batched: list[bool] = []
     _probe.bind(*arrays, report=batched.extend)
     return batched
+
+
+def twin_of(array: Any) -> Any:
+    """Another object for the same memory. If a trace uses it, it lives while JAX keeps that."""
+    with jax.core.eval_context():
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            data = jax.random.key_data(array)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        # The public `make_array_from_single_device_arrays` would commit it to its devices.
+        shards = [shard.data for shard in array.addressable_shards]
+        return type(array)(array.aval, array.sharding, shards, array.committed)
+
+
+# Walking pytrees
+
+
+def notes_of_walk(caller: FrameType | None) -> dict[Any, Any]:
+    """A dict that lasts for one `jax.tree` call, given the caller of a node's flatten function.
+
+    JAX walks a tree in C++, so each node has the same caller, and the dict dies with that frame.
+    Any other frame, such as the caller of a jitted function, may go on to edit the tree.
+    """
+    if caller is None or caller.f_code.co_filename != jax.tree_util.tree_map.__code__.co_filename:
+        return {}
+    return caller.f_locals.setdefault("objmod notes", {})
 
 
 # The types of arrays, as `jax.typeof` gives them

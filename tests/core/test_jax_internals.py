@@ -1,7 +1,9 @@
 """What objmod assumes of JAX. If a new JAX fails a test here, mend `core/jax_internals.py`."""
 
 import re
+import sys
 import threading
+import weakref
 from pathlib import Path
 
 import jax
@@ -172,3 +174,47 @@ def test_equations_hold_all_that_a_jaxpr_computes_but_for_functions():
     assert doubled == again != tripled
     _, left_out = fingerprint(jax.nn.relu)
     assert left_out and all(name.startswith("custom_") for name in left_out)
+
+
+@pytest.mark.parametrize("kind", ["scalar", "key", "committed"])
+def test_a_twin_is_placed_alike_and_lives_as_long_as_the_trace_that_used_it(kind):
+    array = jax.random.key(1) if kind == "key" else f32(3)
+    array = jax.device_put(array, jax.devices()[1]) if kind == "committed" else array
+    twins = []
+
+    def use():
+        twin = internals.twin_of(array)
+        assert twin is not array
+        assert (twin.committed, twin.sharding) == (array.committed, array.sharding)
+        twins.append(weakref.ref(twin))
+        return twin == array
+
+    assert jax.jit(use)()
+    assert twins[0]() is not None
+    del use
+    assert twins[0]() is None
+
+
+def test_the_nodes_of_one_tree_call_share_notes_and_no_others_do():
+    found = []
+
+    class Node(list):
+        pass
+
+    def flatten(node):
+        found.append(internals.notes_of_walk(sys._getframe().f_back))
+        return node, None
+
+    jax.tree_util.register_pytree_node(Node, flatten, lambda _, children: Node(children))
+    tree = Node([Node([1.0])])
+    jax.tree.leaves(tree)
+    jax.tree.leaves(tree)
+    assert found[0] is found[1] is not found[2] is found[3]
+
+
+def test_a_user_context_that_is_entered_and_dropped_keeps_its_value():
+    context = jax.make_user_context()
+    context(1).__enter__()
+    assert context.value == 1
+    context(None).__enter__()
+    assert context.value is None
