@@ -18,7 +18,7 @@ import jax.core
 import jax.extend.core as jex
 import numpy as np
 from jax.extend.linear_util import WrappedFun
-from jax.interpreters import batching
+from jax.interpreters import batching, mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from objmod.core.static import Identity, fingerprint
@@ -267,6 +267,37 @@ def _on_auto_axes(param: Any) -> Any:
     types = [x.aval.update(sharding=_on_auto_axes(x.aval.sharding)) for x in param.invars]
     closed = jax.make_jaxpr(lambda *xs: replay_on_auto_axes(param, *constants, *xs))(*types)
     return closed if hasattr(param, "consts") else closed.jaxpr
+
+
+# Exporting
+
+
+def _lower_check(context: Any, x: Any, *, check: Callable[[Any], Any]) -> Any:
+    if context.module_context.lowering_parameters.for_export:
+        return [x]
+    return mlir.lower_fun(check, multiple_results=False)(context, x)
+
+
+def _batch_check(_: Any, arrays: Any, dims: Any, *, check: functools.partial[Any]) -> Any:
+    (x,), (dim,) = arrays, dims
+    mapped = check if dim is None else functools.partial(jax.vmap(check, dim, dim))
+    return unless_exported(mapped, x), dim
+
+
+_check = jex.Primitive("objmod_check")
+_check.def_impl(lambda x, *, check: check(x))
+_check.def_abstract_eval(lambda x, *, check: x)
+mlir.register_lowering(_check, _lower_check)
+batching.fancy_primitive_batchers[_check] = _batch_check
+
+
+def unless_exported(check: functools.partial[Any], x: Any) -> Any:
+    """`check(x)`, which gives the integer array `x` back or raises from a callback.
+
+    A program made by `jax.export` can hold no callback, so there this is just `x`. JAX shares
+    traces between `jit` and `export`, so only lowering can tell the two apart.
+    """
+    return _check.bind(x, check=check)
 
 
 # Reading jaxprs

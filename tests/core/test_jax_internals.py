@@ -1,5 +1,6 @@
 """What objmod assumes of JAX. If a new JAX fails a test here, mend `core/jax_internals.py`."""
 
+import functools
 import re
 import sys
 import threading
@@ -218,3 +219,10 @@ def test_a_user_context_that_is_entered_and_dropped_keeps_its_value():
     assert context.value == 1
     context(None).__enter__()
     assert context.value is None
+
+
+def test_lowering_knows_whether_it_is_for_export():
+    negated = functools.partial(jnp.negative)
+    fn, x = jax.jit(jax.vmap(lambda x: internals.unless_exported(negated, x))), np.int32([1, 2])
+    assert fn(x).tolist() == [-1, -2]
+    assert jax.export.export(fn)(x).call(x).tolist() == [1, 2]
