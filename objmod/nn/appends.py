@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from objmod.core.jax_internals import current_trace
+from objmod.nn.sizes import is_symbolic
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ _watching: ContextVar[tuple[Any, dict[int, _Append]] | None] = ContextVar("appen
 
 def appended(old: Array, rows: Array, start: Int[Array, ""]) -> Array:
     """The keys or values `old`, with `rows` written from position `start` on."""
+    if is_symbolic(old.shape[-3], rows.shape[-3]):  # a slice would have to be known to fit
+        return old.at[..., start + jnp.arange(rows.shape[-3]), :, :].set(rows, mode="clip")
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=old.ndim - 3)
     watching = _watching.get()
     # The arrays of a transform inside the step must not outlive it.

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
 
 import objmod as om
-from objmod.nn.cache import KeyValueCache
+from objmod.nn.cache import KeyValueCache, has_room
 from objmod.nn.checks import (
     check_callable,
     check_divides,
@@ -279,6 +280,7 @@ class MultiheadAttention(om.Module):
             gathered = gather(cast(k, q.dtype), cast(v, q.dtype), masks=masks)
         else:
             before = cache.keys, cache.values, cache.length
+            fits = has_room(cache, queries)
             cache.append(k, v)
             k, v = (sharded_like(cast(x, q.dtype), k) for x in (cache.keys, cache.values))
             try:
@@ -286,6 +288,8 @@ class MultiheadAttention(om.Module):
             except Exception:  # such as JAX's refusal of a kernel that this machine lacks
                 cache.keys, cache.values, cache.length = before
                 raise
+            if isinstance(fits, jax.core.Tracer):  # an exported program cannot raise
+                gathered = jnp.where(fits, gathered, jnp.nan)
         return self.out_proj(gathered.reshape(*batch, queries, heads * self.head_dim))
 
     def _heads(self, query: Any, key: Any, value: Any) -> list[Float[Array, "..."]]:

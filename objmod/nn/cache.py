@@ -7,13 +7,15 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 import objmod as om
+from objmod.core.jax_internals import unless_exported
 from objmod.nn.appends import appended
 from objmod.nn.checks import check_shape, check_unstacked, mismatch
 from objmod.nn.meshes import sharded_like
 from objmod.nn.parameters import cast
+from objmod.nn.sizes import is_surely_less, is_symbolic
 
 _FIX = "Call init_cache with a larger max_length, or start again with `cache.length = 0`."
 
@@ -59,6 +61,8 @@ class KeyValueCache(om.Module):
     ) -> None:
         """Store more positions. If they do not fit it raises: at run time, when compiled.
 
+        An exported program cannot raise, so there it stores NaN.
+
         Args:
             keys: The keys of the new positions.
             values: Their values.
@@ -68,17 +72,24 @@ class KeyValueCache(om.Module):
         for name, array in ("keys", keys), ("values", values):
             check_shape(self, name, array, (*self.keys.shape[:-3], new, *self.keys.shape[-2:]))
         # XLA would move an update that overruns back inside, over earlier positions.
-        if not isinstance(start, jax.core.Tracer):
+        is_sized = not is_symbolic(new, self.max_length)
+        if not isinstance(start, jax.core.Tracer) and is_sized:
             _refuse_overrun(np.asarray(start), new, self.max_length)
-        elif new > self.max_length:
+        elif is_surely_less(self.max_length, new):
             raise mismatch(self, f"at most {self.max_length} positions", new, _FIX)
         else:
-            start = _checked_at_run_time(start, new, self.max_length)
+            if is_sized:
+                start = _checked_at_run_time(start, new, self.max_length)
+            keys, values = (jnp.where(has_room(self, new), x, jnp.nan) for x in (keys, values))
         self.keys, self.values = (
             appended(old, sharded_like(cast(rows, old.dtype), old), start)
             for old, rows in ((self.keys, keys), (self.values, values))
         )
         self.length = start + jnp.asarray(new, start.dtype)
+
+
+def has_room(cache: KeyValueCache, new: Any) -> Bool[Array, ""]:
+    return (cache.length >= 0) & (cache.length <= cache.max_length - new)
 
 
 def _refuse_overrun(start: np.ndarray, new: int, max_length: int) -> np.ndarray:
@@ -91,6 +102,10 @@ def _refuse_overrun(start: np.ndarray, new: int, max_length: int) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _checked_at_run_time(start: Int[Array, ""], new: int, max_length: int) -> Int[Array, ""]:
+    return unless_exported(functools.partial(_checked_on_host, new, max_length), start)
+
+
+def _checked_on_host(new: int, max_length: int, start: Int[Array, ""]) -> Int[Array, ""]:
     """`start`, by way of the host only if it overruns. `eqx.error_if` would leak a tracer."""
 
     def on_host() -> Int[Array, ""]:

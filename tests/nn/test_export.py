@@ -92,3 +92,44 @@ def test_masks_export(layer, call):
 
 def test_an_exported_batch_norm_gives_nan_for_a_batch_of_one():
     assert np.isnan(exported(lambda x: nn.BatchNorm(1)(x), ("batch, 1", "f4"))(normal(1, 1))).all()
+
+
+def decoder():
+    stack = nn.Stack(lambda key: nn.MultiheadAttention(4, 2, window=1, key=key), 2, key=KEY)
+    stack.blocks.rotary = nn.RotaryEmbedding()
+    return stack
+
+
+@pytest.mark.parametrize("time, pieces", [("1", [1, 1, 1]), ("time", [2, 1])], ids=str)
+def test_decoding_exports_and_an_overrun_gives_nan(time, pieces):
+    model, x = decoder(), normal(2, 3, 4)
+    expected = om.filter_jit(model)(x, is_causal=True)
+    model.blocks.init_cache(3, (2,))
+
+    def step(x, keys, values, length):
+        copy = twin(model)
+        cache = copy.blocks.cache = nn.KeyValueCache(keys, values, length)
+        return copy(x, is_causal=True), cache.keys, cache.values, cache.length
+
+    state, cached = [*om.state(model.blocks.cache).values()], ("2, batch, 3, 2, 2", "f4")
+    program, ys = exported(step, (f"batch, {time}, 4", "f4"), cached, cached, state[2]), []
+    for piece in np.split(x, np.cumsum(pieces)[:-1], 1):
+        y, *state = program(piece, *state)
+        ys.append(y)
+    assert_close(np.concatenate(ys, 1), expected)
+    for length in 3, 9, -1:  # at 9, the window holds no key at all
+        y, *after = program(x[:, :1], *state[:2], jnp.full(2, length))
+        assert np.isnan(y).all()
+        assert np.isnan(program(x[:, :1], *after)[0]).all()
+
+
+def test_a_cache_may_be_made_inside_an_exported_program():
+    def generate(prompt):
+        model = twin(fresh)
+        model.blocks.init_cache(prompt.shape[1] + 2, prompt.shape[:1])
+        last = model(prompt, is_causal=True)[:, -1:]
+        return om.filter_scan(lambda x, _: (model(x), x), last, length=2)
+
+    fresh, prompt = decoder(), normal(2, 3, 4)
+    program = exported(generate, ("batch, time, 4", "f4"))
+    assert_close(program(prompt), jax.jit(generate)(prompt))
