@@ -12,6 +12,7 @@ from objmod.core.graph import fill, flatten
 from objmod.core.node import Fields, Node, blank, open_fields, values_of
 from objmod.core.scope import fields_of, here
 from objmod.core.state import copy_array
+from objmod.core.static import ATOMS
 from objmod.core.tree import map_leaves
 
 _MOST_DECORATORS = 8
@@ -64,7 +65,19 @@ def same_module(module: Node) -> Node:
 
 def fill_modules(root: Node, contents: list[tuple[Node, Fields]]) -> None:
     for module, fields in contents:
-        module._objmod_values.update(fields)
+        module._objmod_values.update(_with_later_fields(module, fields))
+
+
+def _with_later_fields(module: Node, fields: Fields) -> Fields:
+    """`fields` and the constant defaults of any added since, so that it matches a new module."""
+    declared = module._objmod_fields
+    added = {
+        name: declared[name].default
+        for name in module._objmod_kindless - fields.keys()
+        if type(declared[name].default) in ATOMS
+    }
+    merged = fields | added
+    return {name: merged[name] for name in declared if name in merged} | merged if added else fields
 
 
 def reduce(root: Node) -> Any:

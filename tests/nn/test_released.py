@@ -47,6 +47,11 @@ def test_a_released_attention_takes_the_new_options():
     assert_close(layer(x), layer.out_proj(layer.v_proj(x)))
 
 
+def test_a_released_attention_has_the_structure_of_a_new_one():
+    old = pickle.loads(FILE.read_bytes())["attention"][0]
+    assert jax.tree.structure(old) == jax.tree.structure(nn.MultiheadAttention(4, 2, **RANDOM))
+
+
 def test_a_subclass_keeps_its_own_meaning_of_window():
     class Local(nn.MultiheadAttention):
         window: int = 0
