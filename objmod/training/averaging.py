@@ -1,18 +1,21 @@
 """A moving average of a model's parameters."""
 
 import math
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
-from jaxtyping import Array, Inexact, Int
+import numpy as np
+from jaxtyping import Array, Float, Inexact, Int
 
 from objmod.core.errors import BadValueError
 from objmod.core.fields import buffer
 from objmod.core.filters import Filter
 from objmod.core.kinds import Param, is_inexact
-from objmod.core.messages import abridge, nothing_matched
+from objmod.core.messages import abridge, describe, nothing_matched
 from objmod.core.module import Module
+from objmod.core.scope import write_all
 from objmod.core.state import State, clone, state, update
 
 T = TypeVar("T")
@@ -27,32 +30,68 @@ class MovingAverage(Module):
     Args:
         model: A module, or a pytree of modules.
         decay: The weight of each update relative to the next, from 0 up to but not including 1.
+            An array is a buffer, so a map can sweep it and a compiled step can change it.
         wrt: Which arrays to average. Only floating and complex ones can be.
 
     Attributes:
         average: The averages, by the model's paths.
         step: The number of updates so far.
+
+    Example:
+        >>> model = om.Shared(0.0)
+        >>> average = om.MovingAverage(model, decay=0.5)
+        >>> for model.value in jnp.array([3.0, 6.0]):
+        ...     average.update(model)
+        >>> print(f"{average.averaged(model).value:.2f}")
+        5.00
     """
 
     average: dict[str, Inexact[Array, "..."]] = buffer()
     step: Int[Array, ""] = buffer()
-    decay: float
+    decay: float | Float[Array, "*replicas"] = buffer()
     wrt: Any
 
-    def __init__(self, model: Any, decay: float = 0.999, wrt: Filter = Param):
-        if not 0 <= decay < 1:
-            raise BadValueError(f"MovingAverage needs 0 <= decay < 1, such as 0.999, not {decay}.")
+    def __init__(self, model: Any, decay: float | Float[Array, ""] = 0.999, wrt: Filter = Param):
+        if np.ndim(decay):
+            raise BadValueError(
+                f"MovingAverage takes one decay, not {describe(decay)}.\n"
+                "To try several, make and update the average under om.filter_vmap."
+            )
+        self.decay = decay
         chosen = _inexact(model, wrt)
         if not chosen:
             raise nothing_matched("om.MovingAverage's wrt", wrt, list(_inexact(model, ...)))
         # Copies, so that donating the model's arrays leaves these whole.
         self.average = {path: jnp.array(x, _at_least_float32(x)) for path, x in chosen.items()}
         self.step = jnp.zeros((), jnp.int32)
-        self.decay = float(decay)
         self.wrt = wrt
 
+    if not TYPE_CHECKING:  # with this in sight, type checkers would accept a misspelt field
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name != "decay":
+                return super().__setattr__(name, value)
+            if not isinstance(value, jax.core.Tracer) and not np.all((value >= 0) & (value < 1)):
+                raise BadValueError(
+                    f"MovingAverage needs 0 <= decay < 1, such as 0.999, not {value}."
+                )
+            if isinstance(value, jax.Array | np.ndarray):
+                value = jnp.asarray(value)
+                return super().__setattr__(name, value.astype(_at_least_float32(value)))
+            write_all([(self, name, float(value))])  # assignment would make a buffer of the number
+
     def update(self, model: Any) -> None:
-        """Move the average towards the present arrays of `model`."""
+        """Move the average towards the present arrays of `model`.
+
+        Args:
+            model: The model that this average was made for, or one of the same structure.
+
+        Example:
+            >>> average = om.MovingAverage(om.Shared(0.0))
+            >>> average.update(om.Shared(2.0))
+            >>> print(average.average["value"])
+            2.0
+        """
         if self.step.ndim:
             raise BadValueError(
                 f"This is a stack of moving averages, of shape {self.step.shape}.\n"
@@ -60,9 +99,7 @@ class MovingAverage(Module):
             )
         arrays = jax.lax.stop_gradient(self._arrays_of(model))
         step = self.step + 1
-        # (1 - decay) / (1 - decay**step), in a form that keeps its digits for a decay near 1.
-        log_decay = math.log(self.decay) if self.decay else -math.inf
-        share = jnp.where(step == 1, 1, math.expm1(log_decay) / jnp.expm1(step * log_decay))
+        share = _share(self.decay, step)
         self.average = {
             path: old + share.astype(old.dtype) * (arrays[path].astype(old.dtype) - old)
             for path, old in self.average.items()
@@ -70,7 +107,16 @@ class MovingAverage(Module):
         self.step = step
 
     def averaged(self, model: T) -> T:
-        """A clone of `model` that holds the averages, in the model's dtypes."""
+        """A clone of `model` that holds the averages, in the model's dtypes.
+
+        Args:
+            model: As for `update`. It is not changed.
+
+        Example:
+            >>> average = om.MovingAverage(om.Shared(1.0))
+            >>> print(average.averaged(om.Shared(5.0)).value)
+            1.0
+        """
         arrays = self._arrays_of(model)
         copy = clone(model)
         update(copy, {path: jnp.array(x, arrays[path].dtype) for path, x in self.average.items()})
@@ -89,9 +135,20 @@ class MovingAverage(Module):
         return {path: arrays[path] for path in average}
 
 
+def _share(decay: Any, step: Int[Array, ""]) -> Float[Array, ""]:
+    """(1 - decay) / (1 - decay**step), in a form that keeps its digits for a decay near 1."""
+    if isinstance(decay, float):
+        log_decay = math.log(decay) if decay else -math.inf
+        return jnp.where(step == 1, 1, math.expm1(log_decay) / jnp.expm1(step * log_decay))
+    is_valid, is_mixed = (decay >= 0) & (decay < 1), (decay != 0) & (step > 1)
+    log_decay = jnp.log(jnp.where(is_mixed, decay, 0.5))  # log(0) would make a gradient NaN
+    share = jnp.where(is_mixed, jnp.expm1(log_decay) / jnp.expm1(step * log_decay), 1)
+    return jnp.where(is_valid, share, jnp.nan)  # a traced decay could not be checked before
+
+
 def _inexact(model: Any, wrt: Filter) -> State:
     return {path: array for path, array in state(model, wrt).items() if is_inexact(array)}
 
 
-def _at_least_float32(array: Inexact[Array, "..."]) -> Any:
-    return array.dtype if array.dtype.itemsize >= 4 else jnp.float32
+def _at_least_float32(array: Any) -> Any:
+    return array.dtype if is_inexact(array) and array.dtype.itemsize >= 4 else jnp.float32

@@ -20,6 +20,13 @@ class Mean(Module):
     Attributes:
         total: The weighted sum of the values.
         count: The sum of the weights.
+
+    Example:
+        >>> mean = om.metrics.Mean()
+        >>> mean.update(jnp.array([1.0, 2.0]))
+        >>> mean.update(6.0)
+        >>> print(mean.compute())
+        3.0
     """
 
     total: Float[Array, "*replicas"] = buffer()
@@ -50,6 +57,12 @@ class Mean(Module):
                 weight zero is left out, even if it is NaN.
             axis_name: An axis of `filter_vmap` or `filter_shard_map`, or a tuple of them, whose
                 lanes all add to this one metric.
+
+        Example:
+            >>> mean = om.metrics.Mean()
+            >>> mean.update(jnp.array([1.0, 9.0]), weights=jnp.array([True, False]))
+            >>> print(mean.compute())
+            1.0
         """
         name, dtype = type(self).__name__, self.total.dtype
         if self.total.ndim:
@@ -72,11 +85,24 @@ class Mean(Module):
         self.count, self._count_rest = _add(self.count, self._count_rest, count)
 
     def compute(self) -> Float[Array, "*replicas"]:
-        """The mean so far, or NaN if nothing has been added."""
+        """The mean so far, or NaN if nothing has been added.
+
+        Example:
+            >>> print(om.metrics.Mean().compute())
+            nan
+        """
         return self.total / self.count
 
     def reset(self) -> None:
-        """Forget every value."""
+        """Forget every value.
+
+        Example:
+            >>> mean = om.metrics.Mean()
+            >>> mean.update(2.0)
+            >>> mean.reset()
+            >>> print(mean.count)
+            0.0
+        """
         self._clear(self.total.shape, self.total.dtype)
 
 
@@ -89,7 +115,14 @@ def _add(total: Any, rest: Any, value: Any) -> tuple[Any, Any]:
 
 
 class Accuracy(Mean):
-    """The share of examples whose largest logit is at their label."""
+    """The share of examples whose largest logit is at their label.
+
+    Example:
+        >>> accuracy = om.metrics.Accuracy()
+        >>> accuracy.update(jnp.array([[2.0, 1.0], [3.0, 1.0]]), jnp.array([0, 1]))
+        >>> print(accuracy.compute())
+        0.5
+    """
 
     def update(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
@@ -103,9 +136,16 @@ class Accuracy(Mean):
 
         Args:
             logits: Scores of shape `(*batch, classes)`, for at least two classes.
-            labels: Integers of shape `(*batch,)`.
+            labels: Integers of shape `(*batch,)`. One that is no class, such as -100, makes the
+                result NaN unless its weight is zero. So does a logit that is NaN.
             weights: As for `Mean.update`, one for each label.
             axis_name: As for `Mean.update`.
+
+        Example:
+            >>> accuracy, labels = om.metrics.Accuracy(), jnp.array([0, -100])
+            >>> accuracy.update(jnp.eye(2), labels, weights=labels != -100)
+            >>> print(accuracy.compute())
+            1.0
         """
         logits, labels = jnp.asarray(logits), jnp.asarray(labels)
         fits = logits.ndim and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1
@@ -115,8 +155,10 @@ class Accuracy(Mean):
                 f"{describe(labels)}.\nIt takes logits (*batch, classes) and integer labels "
                 "(*batch). For one binary logit, give (logit > 0) == label to a Mean."
             )
-        is_right = jnp.argmax(logits, axis=-1) == labels
-        super().update(is_right, weights=weights, axis_name=axis_name)
+        labels = labels.astype(int)  # a narrow dtype may not hold the number of classes
+        is_known = (labels >= 0) & (labels < logits.shape[-1]) & ~jnp.isnan(logits).any(-1)
+        scores = jnp.where(is_known, jnp.argmax(logits, axis=-1) == labels, jnp.nan)
+        super().update(scores, weights=weights, axis_name=axis_name)
 
 
 class Collection(Module):
@@ -124,6 +166,12 @@ class Collection(Module):
 
     Args:
         **metrics: Modules with the methods `update`, `compute` and `reset`.
+
+    Example:
+        >>> metrics = om.metrics.Collection(loss=om.metrics.Mean())
+        >>> metrics.update(loss=2.0)
+        >>> print(metrics["loss"].compute())
+        2.0
     """
 
     metrics: dict[str, Any]
@@ -153,8 +201,18 @@ class Collection(Module):
     ) -> None:
         """Update the metrics that are named, as in `update(loss=loss, accuracy=(logits, labels))`.
 
-        A tuple holds a metric's positional arguments. `weights` and `axis_name`, if given, go to
-        each. If one update raises, no metric changes.
+        If one update raises, no metric changes.
+
+        Args:
+            weights: Passed to each metric that is named; see `Mean.update`.
+            axis_name: Likewise.
+            **inputs: What to give each metric. A tuple holds several positional arguments.
+
+        Example:
+            >>> metrics = om.metrics.Collection(accuracy=om.metrics.Accuracy())
+            >>> metrics.update(accuracy=(jnp.eye(2), jnp.array([0, 0])))
+            >>> print(metrics.compute()["accuracy"])
+            0.5
         """
         if unknown := [name for name in inputs if name not in self.metrics]:
             raise BadValueError(
@@ -172,10 +230,23 @@ class Collection(Module):
         atomically(update_each)
 
     def compute(self) -> dict[str, Any]:
-        """Each metric's value, by name."""
+        """Each metric's value, by name.
+
+        Example:
+            >>> list(om.metrics.Collection(loss=om.metrics.Mean()).compute())
+            ['loss']
+        """
         return {name: metric.compute() for name, metric in self.metrics.items()}
 
     def reset(self) -> None:
-        """Reset every metric."""
+        """Reset every metric.
+
+        Example:
+            >>> metrics = om.metrics.Collection(loss=om.metrics.Mean())
+            >>> metrics.update(loss=2.0)
+            >>> metrics.reset()
+            >>> print(metrics["loss"].count)
+            0.0
+        """
         for metric in self.metrics.values():
             metric.reset()

@@ -121,3 +121,34 @@ def test_it_works_with_the_nan_checker_on():
         average = om.MovingAverage(model, 0)
         average.update(model)
     assert average.average["weight"].tolist() == [1, 1]
+
+
+def test_an_array_of_decays_is_a_buffer_that_a_map_sweeps():
+    def averaged(decay):
+        model = Model(jnp.zeros(2))
+        average = om.MovingAverage(model, decay)
+        follow(average, model, VALUES)
+        return average
+
+    decays = np.array([0, 0.5, 0.999999, 1, -0.5], np.float32)
+    averages = om.filter_vmap(averaged)(decays)
+    expected = [closed_form(VALUES, float(decay)) for decay in decays[:3]] + [[np.nan] * 2] * 2
+    np.testing.assert_allclose(averages.average["weight"], expected, atol=1e-5)
+    assert list(om.state(averages, om.Buffer)) == ["average.weight", "step", "decay"]
+
+
+def test_a_decay_is_checked_when_assigned_and_a_number_stays_out_of_the_state():
+    model = Model(jnp.zeros(()))
+    average = om.MovingAverage(model, np.float32(0.5))
+    average.decay = 0
+    assert list(om.state(average)) == ["average.weight", "step"]
+    for decay in 1, jnp.array(-0.5):
+        with pytest.raises(ValueError, match="0 <= decay < 1"):
+            average.decay = decay
+    with pytest.raises(ValueError, match="filter_vmap"):
+        om.MovingAverage(model, jnp.array([0.5, 0.9]))
+    average.decay = jnp.array(0)
+    with jax.debug_nans(True):
+        for model.weight in jnp.array([1.0, 2.0]):
+            average.update(model)
+    assert (average.average["weight"], average.decay.dtype) == (2, jnp.float32)

@@ -141,3 +141,21 @@ def test_a_collection_takes_only_metrics():
         Collection(loss=Mean)
     with pytest.raises(ValueError, match="'weights' is an option"):
         Collection(weights=Mean())
+
+
+@pytest.mark.parametrize("call", [lambda fn: fn, om.filter_jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("label", [-100, -1, 2])
+def test_a_label_that_is_no_class_gives_nan_unless_it_has_no_weight(label, call):
+    accuracy, labels = Accuracy(), jnp.array([0, label])
+    call(accuracy.update)(jnp.eye(2), labels, weights=labels == 0)
+    assert accuracy.compute() == 1
+    call(accuracy.update)(jnp.eye(2), labels)
+    assert np.isnan(accuracy.compute())
+
+
+def test_accuracy_with_narrow_labels_and_with_nan_logits():
+    accuracy = Accuracy()
+    accuracy.update(jnp.arange(300.0).at[200].set(1e3), np.uint8(200))
+    assert accuracy.compute() == 1
+    accuracy.update(jnp.array([jnp.nan, 1.0]), 0)
+    assert np.isnan(accuracy.compute())
