@@ -21,9 +21,11 @@ from objmod.core.state import clone, merge, split, state, update
 from objmod.core.surgery import freeze, modules, replace, unfreeze
 from objmod.inspecting.summary import summary
 from objmod.lifting.axes import Axes
-from objmod.sharding import init_sharded, shard
+from objmod.sharding import annotate, init_sharded, shard
 from objmod.storage import load, save
 from objmod.training.averaging import MovingAverage
+from objmod.training.casting import cast
+from objmod.training.masks import mask
 from objmod.training.optimizer import Optimizer
 from objmod.transforms.abstract import filter_eval_shape, filter_make_jaxpr
 from objmod.transforms.autodiff import (
@@ -74,7 +76,9 @@ __all__ = [
     "Shared",
     "StaleWarning",
     "StructureError",
+    "annotate",
     "buffer",
+    "cast",
     "clone",
     "field",
     "filter_checkpoint",
@@ -101,6 +105,7 @@ __all__ = [
     "freeze",
     "init_sharded",
     "load",
+    "mask",
     "materialize",
     "merge",
     "metrics",

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from jaxtyping import Array, Shaped
 
@@ -16,6 +16,13 @@ from objmod.core.node import Node
 
 Predicate: TypeAlias = Callable[[str, Shaped[Array, "..."]], Any]
 Filter: TypeAlias = "type | str | Predicate | EllipsisType | All | Not | tuple[Filter, ...]"
+
+
+def _refuse_call(filter: Any, *_: Any) -> NoReturn:
+    """optax calls a mask that is callable. It would read any other filter as true of all arrays."""
+    raise BadTypeError(
+        f"{filter} is a filter, and not a mask or a function.\nGive optax om.mask(model, filter)."
+    )
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -32,6 +39,7 @@ class All:
     """
 
     filters: tuple[Filter, ...]
+    __call__ = _refuse_call
 
     def __init__(self, *filters: Filter):
         object.__setattr__(self, "filters", filters)
@@ -51,6 +59,7 @@ class Not:
     """
 
     filter: Filter
+    __call__ = _refuse_call
 
 
 def matcher(filter: Filter, flat: Flat) -> Callable[[int], bool]:

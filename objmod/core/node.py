@@ -24,6 +24,8 @@ class Marks:
     frozen: frozenset[str] = frozenset()
     places: frozenset[str] = frozenset()  # where `jax.tree.map` put a non-array for an array
     kind: type[Kind] | None = None
+    # From `om.annotate`: a path, its array's rank then, and a spec. Older pickles get the default.
+    specs: frozenset[tuple[str, int, Any]] = frozenset()
 
 
 NO_MARKS = Marks()
@@ -66,4 +68,4 @@ def open_fields(node: Node, fields: Fields) -> Fields:
 
 def label(node: Node, name: str) -> str:
     cls = type(node).__name__
-    return f"{cls} (its frozen parts)" if name == MARKS else f"{cls}.{name}"
+    return f"{cls} (its frozen or annotated parts)" if name == MARKS else f"{cls}.{name}"

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Shaped
 
 from objmod.core import lost_updates
@@ -96,6 +98,20 @@ def _as_array(value: Any, current: Any = None, path: str = "") -> Any:
     return number_as_array(value, current, path) if is_number else storable(value)
 
 
+def _placed_like(new: Any, old: Any) -> Any:
+    """`new` where `old` is, unless it was put on devices of its own."""
+    if isinstance(new, jax.core.Tracer | jax.ShapeDtypeStruct) or getattr(new, "committed", False):
+        return storable(new)
+    if isinstance(old, jax.core.Tracer):  # only Explicit mesh axes are known while tracing
+        sharding = jax.typeof(old).sharding
+        return storable(jax.sharding.reshard(new, sharding) if any(sharding.spec) else new)
+    if not getattr(old, "committed", getattr(old, "sharding", None)):
+        return storable(new)
+    # Copied, since a CPU device may share NumPy's memory, which its owner can still change.
+    new = np.array(new) if isinstance(new, np.ndarray) else new
+    return storable(jax.device_put(new, old.sharding))
+
+
 def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
     """A new object from what `split` gave. No `__init__` runs.
 
@@ -132,7 +148,8 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
 def update(obj: Any, *states: Mapping[str, Any]) -> None:
     """Write the arrays of `states` into `obj`, in place.
 
-    An unknown path or a wrong shape raises, listing all of them, and nothing is changed.
+    An unknown path or a wrong shape raises, listing all of them, and nothing is changed. An array
+    from NumPy, or one that was never put on a device, takes the sharding of the one it replaces.
 
     Args:
         obj: A module, or a pytree of modules and arrays.
@@ -148,7 +165,8 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
     found, problems = _match(flat.layout, states)
     for index, value in found.items():
         old, path = flat.arrays[index], flat.layout.paths[index]
-        new = found[index] = _as_array(value, old, path)
+        is_host_array = isinstance(value, np.ndarray)  # it goes straight to the devices of `old`
+        new = found[index] = value if is_host_array else _as_array(value, old, path)
         if flat.slots[index].is_loose:
             problems.append(f"{path}: not inside a module, so it cannot be written in place")
         elif not is_array(new) or new.shape != old.shape:
@@ -156,7 +174,7 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
     if problems:
         advice = "Use the paths and shapes of om.state(obj). Nothing was changed."
         raise BadValueError(listing("om.update cannot write:", problems, advice))
-    flat.write(found)
+    flat.write({index: _placed_like(new, flat.arrays[index]) for index, new in found.items()})
 
 
 def copy_array(array: Any) -> Any:

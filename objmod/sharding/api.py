@@ -15,24 +15,37 @@ from objmod.core.node import Node
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
+from objmod.sharding.annotations import warn
+from objmod.sharding.axes import AxisNames
 from objmod.sharding.placement import put, refuse_unwritable, write_arrays
-from objmod.sharding.rules import Rules, check_arguments, specs_for
+from objmod.sharding.rules import Rules, check_arguments, specs_for, unused
 
 T = TypeVar("T")
 
 
-def shard(obj: T, mesh: Mesh, rules: Rules) -> T:
+def shard(obj: T, mesh: Mesh, rules: Rules | None = None, *, axes: AxisNames | None = None) -> T:
     """Place the arrays of `obj` on `mesh`, in place, and return `obj`.
 
     Args:
         obj: A module or a pytree of modules. If it comes from `om.filter_eval_shape`, nothing is
             allocated, and `om.load` will fill each array where the rules put it.
         mesh: A mesh with Auto or Explicit axes.
-        rules: A `{filter: PartitionSpec}` dict. The first match wins, and an array that none
-            matches raises. Scalars are always replicated. An optimizer's state follows its
-            parameters, unless a rule such as `om.OptState` tells it from them.
+        rules: A `{filter: PartitionSpec}` dict. The first match wins, and a rule that matches
+            nothing warns. Other arrays follow `om.annotate`, or are replicated; but if there are
+            rules and no annotations, each array needs a rule. Scalars are always replicated. An
+            optimizer's state follows its parameters, unless a rule such as `om.OptState` tells it
+            from them.
+        axes: For logical names in specs, a mesh axis, a tuple of them or `None`. An annotation's
+            name that is neither here nor in the mesh is not divided.
+
+    Example:
+        >>> mesh = jax.make_mesh((1,), ("data",))
+        >>> model = nn.Linear(8, 2, key=jax.random.key(0))
+        >>> model = om.shard(model, mesh, {"weight": jax.P("data"), ...: jax.P()})
+        >>> model.weight.sharding.spec[0]
+        'data'
     """
-    check_arguments("om.shard", mesh, rules)
+    check_arguments("om.shard", mesh, rules, axes)
     flat = survey(obj)
     if not flat.modules and not flat.arrays:
         raise BadTypeError(
@@ -40,42 +53,56 @@ def shard(obj: T, mesh: Mesh, rules: Rules) -> T:
             "Pass a module or a pytree of them. Give a function that builds one to om.init_sharded."
         )
     refuse_unwritable("om.shard", obj, flat)
-    return _place(obj, flat, mesh, rules)
+    specs = specs_for(flat, mesh, rules, axes)
+    warn(unused("om.shard", flat, rules, axes))
+    return _place(obj, flat, mesh, specs)
 
 
-def _place(obj: Any, flat: Flat, mesh: Mesh, rules: Rules) -> Any:
+def _place(obj: Any, flat: Flat, mesh: Mesh, specs: list[PartitionSpec]) -> Any:
     # An array in two slots stays one array, or `donate=True` could not see that they share memory.
-    wanted = list(zip(map(id, flat.arrays), specs_for(flat, mesh, rules), strict=True))
+    wanted = list(zip(map(id, flat.arrays), specs, strict=True))
     distinct = dict(zip(wanted, flat.arrays, strict=True))
     placed = {(i, spec): put(x, NamedSharding(mesh, spec)) for (i, spec), x in distinct.items()}
     return write_arrays(obj, flat, {index: placed[pair] for index, pair in enumerate(wanted)})
 
 
 @explained
-def init_sharded(build: Callable[[], T], mesh: Mesh, rules: Rules) -> T:
-    """`om.shard(build(), mesh, rules)`, but each device computes only its own shards.
+def init_sharded(
+    build: Callable[[], T], mesh: Mesh, rules: Rules | None = None, *, axes: AxisNames | None = None
+) -> T:
+    """`om.shard(build(), ...)`, but each device computes only its own shards.
 
     Args:
         build: A function of no arguments, such as `lambda: Model(key=key)`. It is traced once, as
             by `om.filter_jit`.
         mesh: As for `om.shard`.
         rules: As for `om.shard`.
+        axes: As for `om.shard`.
+
+    Example:
+        >>> mesh = jax.make_mesh((1,), ("data",))
+        >>> model = om.init_sharded(lambda: om.Shared(jnp.ones(8)), mesh, {...: jax.P("data")})
+        >>> model.value.sharding.spec[0]
+        'data'
     """
-    check_arguments("om.init_sharded", mesh, rules)
+    check_arguments("om.init_sharded", mesh, rules, axes)
     if isinstance(build, Node) or not callable(build):
         raise BadTypeError(
             f"om.init_sharded takes a function that builds the model, not {describe(build)}.\n"
             "Pass `lambda: Model(key=key)`, or use om.shard for a model that exists."
         )
 
+    warnings: list[str] = []  # given after the trace, so that they name the user's line
+
     def conclude(call: LiftedCall, result: Any) -> list[Any]:
         flat = survey(result)
-        specs = {
-            s.id: spec for s, spec in zip(flat.slots, specs_for(flat, mesh, rules), strict=True)
-        }
+        ids = [slot.id for slot in flat.slots]
+        specs = dict(zip(ids, specs_for(flat, mesh, rules, axes), strict=True))
+        warnings.extend(unused("om.init_sharded", flat, rules, axes))
         return call.finish(result, lambda outputs: [specs.get(slot.id) for slot in outputs.slots])
 
     staged = StagedCall.of(build, (), {}, conclude).stage()
+    warn(warnings)
     auto = auto_mesh(mesh)
     with jax.set_mesh(auto):
         on_auto_axes = functools.partial(replay_on_auto_axes, staged.jaxpr)
@@ -83,7 +110,8 @@ def init_sharded(build: Callable[[], T], mesh: Mesh, rules: Rules) -> T:
         outputs = run(*[_moved(array, auto) for array in [*staged.values, *staged.constants]])
     result = staged.commit([_moved(array, mesh) for array in outputs])
     # The result may also hold modules that existed before.
-    return _place(result, survey(result), mesh, rules)
+    flat = survey(result)
+    return _place(result, flat, mesh, specs_for(flat, mesh, rules, axes))
 
 
 def _moved(array: Any, mesh: Mesh) -> Any:

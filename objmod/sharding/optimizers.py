@@ -1,4 +1,4 @@
-"""Which parameter each array of an optimizer is for.
+"""Which parameter each array of an optimizer or a moving average is for.
 
 An optimizer does not hold its model, so paths must tell: `optimizer.state.0.mu.head.weight` is for
 `model.head.weight`. A wrong match, between models that are built alike, changes no result.
@@ -6,7 +6,8 @@ An optimizer does not hold its model, so paths must tell: `optimizer.state.0.mu.
 
 from objmod.core.graph import Flat
 from objmod.core.kinds import OptState, Param
-from objmod.training.optimizer import Optimizer
+from objmod.training.averaging import MovingAverage
+from objmod.training.optimizer import Optimizer, trained_paths
 
 NO_MODEL = -1
 
@@ -20,12 +21,23 @@ def parameters_followed(flat: Flat) -> dict[int, int | None]:
     followed: dict[int, int | None] = {}
     for node in layout.module_paths:
         if isinstance(optimizer := flat.modules[node], Optimizer):
-            known = set(optimizer._paths)
+            known = trained_paths(optimizer)
             ends = {x.target: _ending(x.path, known) for x in layout.members[node] if x.is_array}
             params = {index: path for index, path in ends.items() if path is not None}
             found = _in_best_model(params, flat, taken=set(followed.values()))
             followed |= dict.fromkeys(ends) | (found or dict.fromkeys(params, NO_MODEL))
     return followed
+
+
+def parameters_averaged(flat: Flat) -> dict[int, int]:
+    """Likewise for the arrays of each moving average whose model is in the graph."""
+    averaged: dict[int, int] = {}
+    for node in flat.layout.module_paths:
+        if isinstance(flat.modules[node], MovingAverage):
+            members = [x for x in flat.layout.members[node] if x.path.startswith("average.")]
+            params = {x.target: x.path.removeprefix("average.") for x in members}
+            averaged |= _in_best_model(params, flat, taken=set(averaged.values())) or {}
+    return averaged
 
 
 def _ending(path: str, known: set[str]) -> str | None:
@@ -45,7 +57,7 @@ def _in_best_model(
     index_of = {
         path: index
         for index in layout.order
-        if not issubclass(flat.kind(index), OptState)
+        if not issubclass(flat.kind(index), OptState) and index not in params
         for path in layout.all_paths[index]
     }
     prefixes = [path.removesuffix(sample) for path in index_of if f".{path}".endswith(f".{sample}")]

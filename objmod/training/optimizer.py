@@ -1,63 +1,74 @@
 """An optax transformation and its state, as a module."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from types import FunctionType
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, Shaped
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.fields import field
+from objmod.core.errors import BadValueError, ObjmodError
+from objmod.core.fields import field, number_as_array
 from objmod.core.filters import Filter, select
-from objmod.core.graph import flatten_unchecked, survey
+from objmod.core.graph import Flat, survey
+from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.kinds import OptState, Param, is_inexact
-from objmod.core.layout import Layout
 from objmod.core.messages import abridge, describe, listing, nothing_matched
 from objmod.core.module import Module
-from objmod.core.scope import writable_fields
+from objmod.core.node import MARKS, NO_MARKS, Fields
+from objmod.core.scope import local, writable_fields
 from objmod.core.state import State
+from objmod.lifting.lift import atomically
+from objmod.training.gradients import extra_for, gradients_for, is_function
+from objmod.training.groups import Group, check_entries, check_transformation, new_group
+from objmod.training.hyperparameters import Lent, is_setting, settings_in, settle
+from objmod.training.idling import note_step, sat_out
+from objmod.training.optax_states import counted_parameters, nodes_of
 
 
 class Optimizer(Module):
-    """Trains a model with any optax transformation. It does not hold the model.
+    """Trains a model with an optax transformation. It does not hold the model.
 
     Args:
         model: A module, or a pytree of modules.
         tx: An optax transformation. It, its masks and its labels see `om.state(model, wrt)`.
-        wrt: Which arrays to train.
+        wrt: Which arrays to train; see `om.state`.
 
     Attributes:
         step: The number of updates so far.
-        state: optax's state as a flat dict by path, such as `"0.mu.layers.0.weight"`.
+        state: optax's state as a flat dict by path, such as `"0.mu.layers.0.weight"`. An entry
+            may be assigned an array or a number.
+
+    Example:
+        >>> model = om.Shared(3.0)
+        >>> optimizer = om.Optimizer(model, optax.inject_hyperparams(optax.sgd)(0.5))
+        >>> optimizer.state["hyperparams.learning_rate"] = 0.25
+        >>> optimizer.update(model, om.filter_grad(lambda model: model.value**2)(model))
+        >>> print(model.value, optimizer.step)
+        1.5 1
     """
 
     step: Int[Array, ""] = field(kind=OptState)
     state: dict[str, Shaped[Array, "..."]] = field(kind=OptState)
     wrt: Any
-    _update: Callable[..., Any] = field(repr=False)
-    _paths: tuple[str, ...] = field(repr=False)
+    # The parts of the one group, as older pickles hold them. After `add`, tuples of such parts.
+    _update: Any = field(repr=False)
+    _paths: Any = field(repr=False)
     _structure: Any = field(repr=False)
 
     def __init__(self, model: Any, tx: Any, wrt: Filter = Param):
-        if not (hasattr(tx, "init") and hasattr(tx, "update")):
-            raise BadTypeError(
-                f"om.Optimizer takes an optax transformation second, not {describe(tx)}.\n"
-                "Write om.Optimizer(model, optax.adam(1e-3))."
-            )
+        check_transformation(tx, "om.Optimizer", "model")
         flat = survey(model)
         params = flat.by_path(select(wrt, flat))
         if not params:
             raise nothing_matched("om.Optimizer's wrt", wrt, flat.layout.ordered_paths)
-        _warn_of_false_ties(params)
+        _warn_of_false_ties(params, stacklevel=5)
+        group, state = new_group(tx, params, 0)
         self.step = jnp.zeros((), jnp.int32)
         self.wrt = wrt
-        self._update = tx.update if isinstance(tx.update, FunctionType) else _hidden(tx)
-        self._paths = tuple(params)
-        self.state, self._structure = _flatten_state(tx.init(params))
+        self._store([group], state)
 
     def update(self, model: Any, grads: Any, **extra: Any) -> None:
         """Take one step, writing to `model` in place.
@@ -65,51 +76,236 @@ class Optimizer(Module):
         Args:
             model: The model that this optimizer was made for, or one of the same structure.
                 Arrays frozen since then are left unchanged.
-            grads: A gradient module, or a dict like `om.state(model, wrt)`.
+            grads: A gradient module, or a dict like `om.state(model, wrt)`. Pass complex
+                gradients as JAX gives them: they are conjugated here.
             **extra: Passed to the transformation's `update`. Gradient modules become dicts.
+
+        Example:
+            >>> model = om.Shared(3.0)
+            >>> om.Optimizer(model, optax.sgd(0.5)).update(model, {"value": jnp.array(2.0)})
+            >>> print(model.value)
+            2.0
         """
-        flat = survey(model)
-        layout = flat.layout
-        trained = {layout.paths[index]: index for index in select(self.wrt, flat)}
-        known = set(self._paths)
-        new = [path for path in trained if path not in known]
-        gone = [path for path in self._paths if path not in layout.index_of]
-        if new or gone:
+        flat, groups = survey(model), self._groups()
+        layout, before = flat.layout, self._checked_state(groups)
+        trainer = {path: group.number for group in groups for path in group.paths}
+        active = _active(flat, self.wrt, trainer)
+        if len(groups) > 1 and (names := [k for k, v in extra.items() if is_function(k, v)]):
             raise BadValueError(
-                f"The model has changed since this optimizer was made. New: {abridge(new)}. "
-                f"Gone: {abridge(gone)}.\nMake a new om.Optimizer(model, tx)."
+                f"`{names[0]}` is a function of all the trained arrays, but optimizer.add has put "
+                "them in several groups.\nMake a new om.Optimizer(model, tx) for all of them."
             )
-        params = {path: flat.arrays[layout.index_of[path]] for path in self._paths}
-        active = {path: index for path, index in trained.items() if index not in layout.frozen}
-        if loose := [path for path, index in active.items() if flat.slots[index].is_loose]:
-            raise BadValueError(
-                f"{abridge(loose)} is not inside a module, so it cannot be updated in place.\n"
-                "Hold it in an om.Shared."
-            )
-
-        def as_state(gradient: Any) -> State:
-            return _gradients(gradient, params, active, layout)
-
-        extra = {k: as_state(v) if flatten_unchecked(v).modules else v for k, v in extra.items()}
-        before = self._structure.unflatten(
-            [self.state[path] for path in _paths_of(self._structure)]
-        )
-        updates, after = self._update(as_state(grads), before, params, **extra)
-        stepped: Any = optax.apply_updates(params, updates)
-        state, structure = _flatten_state(after)
-        old, new = params | self.state, stepped | state
-        if changed := [path for path in old if path in new and old[path].shape != new[path].shape]:
-            raise BadValueError(
-                f"A shape has changed since this optimizer was made: {abridge(changed)}.\n"
-                "Make a new om.Optimizer(model, tx)."
-            )
-        if idle := known - active.keys():
-            state |= {
-                path: self.state[path] for path in _paths_for(after, idle) if path in self.state
-            }
+        stepped, state, groups_after = {}, {}, []
+        for group in groups:
+            params = {path: flat.arrays[layout.index_of[path]] for path in group.paths}
+            moved = [path for path in params if path in active and trainer[path] == group.number]
+            opt_state = group.optax_state(before)
+            private = nodes_of(opt_state, optax.contrib.DifferentiallyPrivateAggregateState)
+            gradient = gradients_for(grads, params, moved, layout, per_example=bool(private))
+            options = {k: extra_for(k, v, params, moved, layout) for k, v in extra.items()}
+            idle = params.keys() - moved
+            group, entries, new = group.step(before, params, gradient, idle, options)
+            _refuse_reshaped(params, new)
+            stepped |= {active[path]: _placed_like(new[path], params[path]) for path in moved}
+            state |= entries
+            groups_after.append(group)
+        _refuse_reshaped(before, state)
         writable_fields(self, "step")  # if this raises, the model must not have moved
-        flat.write({index: _placed_like(stepped[p], params[p]) for p, index in active.items()})
-        self.step, self.state, self._structure = self.step + 1, state, structure
+        note_step(self, active, trainer.keys() - active, lambda: _counted(groups, before, trainer))
+        flat.write(stepped)
+        self.step += 1
+        self._store(groups_after, state)
+
+    def add(self, model: Any, wrt: Filter, tx: Any = None) -> None:
+        """Start training more arrays, with a state and a count of their own. The rest is kept.
+
+        The new arrays form a group that is stepped apart from the others, so a schedule starts
+        again for them, and clipping by the global norm sees one group at a time.
+
+        Args:
+            model: As for `update`.
+            wrt: Which arrays to add, of those that are not frozen. The ones that the optimizer
+                has already are left alone, unless there are no others: then they start afresh.
+            tx: Their transformation. By default it is the first one, with its present settings.
+
+        Example:
+            >>> model = om.freeze(nn.Linear(2, 3, key=jax.random.key(0)), "weight")
+            >>> optimizer = om.Optimizer(model, optax.sgd(0.1, momentum=0.9))
+            >>> optimizer.add(om.unfreeze(model), "weight")
+            >>> list(optimizer.state)
+            ['0.trace.bias', 'group1.0.trace.weight']
+        """
+        if self.step.ndim:
+            raise BadValueError(
+                f"This is a stack of optimizers, of shape {self.step.shape}.\n"
+                "Add to it as a mapped argument of om.filter_vmap."
+            )
+        groups = self._groups()
+        state, params = self._checked_state(groups), self._to_add(survey(model), wrt, groups)
+        if tx is not None:
+            check_transformation(tx, "optimizer.add", "model, wrt")
+        _warn_of_false_ties(params, stacklevel=3)
+        start = groups[0].transformation() if tx is None else tx
+        try:
+            group, entries = new_group(start, params, len(groups))
+        except ObjmodError:
+            raise
+        except ValueError as error:
+            raise BadValueError(
+                f"optax could not start on {abridge([*params])}: {describe(error)}\n"
+                "Pass a `tx` whose masks and labels name just these arrays, as "
+                "om.mask(model, filter, wrt=wrt) does."
+            ) from error
+        if tx is None:  # copies, since an array that is held twice cannot be donated
+            settings = {group.prefix + p: x for p, x in state.items() if is_setting(p)}
+            entries |= {path: jnp.copy(x) for path, x in settings.items() if path in entries}
+
+        def write() -> None:
+            self.wrt = self.wrt if wrt is self.wrt else (self.wrt, wrt)
+            self._store([*groups, group], state | entries)
+
+        atomically(write)
+        for path in params:
+            sat_out(self).pop(path, None)
+
+    @property
+    def optax_state(self) -> Any:
+        """The state in optax's own structure, to read or assign. After `add`, a tuple of them.
+
+        Example:
+            >>> optimizer = om.Optimizer(om.Shared(3.0), optax.inject_hyperparams(optax.sgd)(0.5))
+            >>> optimizer.optax_state = optax.tree.set(optimizer.optax_state, learning_rate=0.25)
+            >>> print(optimizer.optax_state.hyperparams["learning_rate"])
+            0.25
+        """
+        groups = self._groups()
+        state = self._checked_state(groups)
+        states = [group.optax_state(state) for group in groups]
+        for group, opt_state in zip(groups, states, strict=True):
+            for path, settings in settings_in(opt_state, group.prefix):
+                self._lend(path, settings)
+        return states[0] if len(states) == 1 else tuple(states)
+
+    @optax_state.setter
+    def optax_state(self, value: Any) -> None:
+        groups = self._groups()
+        old = self._checked_state(groups)
+        states = [group.optax_state(old) for group in groups]
+        expected = jax.tree.structure(states[0] if len(states) == 1 else tuple(states))
+        leaves, structure = jax.tree.flatten(value)
+        advice = "Assign an edited optimizer.optax_state. Nothing was changed."
+        if structure != expected:
+            raise BadValueError(
+                f"optax_state was given {describe(value)}, which has another structure.\n{advice}"
+            )
+        paths = [path for group in groups for path in group.entries()]
+        new = {
+            path: number_as_array(x, old[path], path) if isinstance(x, int | float) else x
+            for path, x in zip(paths, leaves, strict=True)
+        }
+        if problems := [
+            f"{path}: {describe(x)} for {describe(old[path])}"
+            for path, x in new.items()
+            if getattr(x, "shape", None) != old[path].shape
+        ]:
+            raise BadValueError(listing("optax_state does not fit:", problems, advice))
+        self.state = new
+        if local.scope is not None:
+            kept = {id(d) for _, d in settings_in(value, "")}
+            local.scope.lent = [loan for loan in local.scope.lent if id(loan[1]) not in kept]
+
+    if not TYPE_CHECKING:  # it is an attribute in the base class
+
+        @property
+        def _objmod_values(self) -> Fields:
+            """Every read of a field comes through here, so none sees a number in `state`."""
+            fields = super()._objmod_values
+            # `jax.tree.map` may have put numbers there on purpose, as axes.
+            if type(fields.get("state")) is dict and not fields.get(MARKS, NO_MARKS).places:
+                settle(fields["state"], fields.get("step"))
+            return fields
+
+    def _lend(self, path: str, settings: dict[str, Any]) -> None:
+        """optax's users edit this dict in place. That takes effect or, in a transform, raises."""
+        if local.scope is not None:
+            label = f"optax_state's {path} (assign optax_state, or edit optimizer.state)"
+            local.scope.lent.append((label, settings, dict(settings)))
+        elif current_trace() is EAGER:
+            fields = self._objmod_values
+            fields["state"] = fields["state"] | {f"{path}.{k}": Lent(settings, k) for k in settings}
+
+    def _groups(self) -> list[Group]:
+        if callable(self._update):
+            return [Group(self._update, self._paths, self._structure, 0)]
+        return [*map(Group, self._update, self._paths, self._structure, range(len(self._update)))]
+
+    def _store(self, groups: Sequence[Group], state: State) -> None:
+        parts = groups[0] if len(groups) == 1 else zip(*groups, strict=True)
+        self._update, self._paths, self._structure, _ = parts
+        self.state = state
+
+    def _checked_state(self, groups: Sequence[Group]) -> State:
+        state = dict(self.state)
+        settle(state, self.step)  # inside a transform, an edit is made to a copy of the field
+        check_entries(state, groups)
+        return state
+
+    def _to_add(self, flat: Flat, wrt: Filter, groups: Sequence[Group]) -> State:
+        unfrozen = [i for i in select(wrt, flat) if i not in flat.layout.frozen]
+        matched = flat.by_path(i for i in unfrozen if is_inexact(flat.arrays[i]))
+        known = {path for group in groups for path in group.paths}
+        if new := {path: array for path, array in matched.items() if path not in known}:
+            return new
+        training = known - flat.by_path(flat.layout.frozen).keys() - sat_out(self).keys()
+        # A filter such as `om.Param`, given once too often, must not wipe all that was learned.
+        if not matched or (training and training <= matched.keys()):
+            others = [path for path in flat.layout.ordered_paths if path not in training]
+            raise BadValueError(
+                f"optimizer.add: {describe(wrt)} matches nothing new that is not frozen.\n"
+                f"Call om.unfreeze first, and name only the arrays to start: {abridge(others)}."
+            )
+        return matched
+
+
+def trained_paths(optimizer: Optimizer) -> set[str]:
+    return {path for group in optimizer._groups() for path in group.paths}
+
+
+def _active(flat: Flat, wrt: Filter, known: dict[str, int]) -> dict[str, int]:
+    """The index of each array that a step moves, by path."""
+    layout = flat.layout
+    active = {layout.paths[i]: i for i in select(wrt, flat) if i not in layout.frozen}
+    new = [path for path, i in active.items() if path not in known and is_inexact(flat.arrays[i])]
+    gone = [path for path in known if path not in layout.index_of]
+    if new or gone:
+        add = "" if gone else "Call optimizer.add(model, wrt) to train the new arrays too. "
+        raise BadValueError(
+            f"The model has changed since this optimizer was made. New: {abridge(new)}. "
+            f"Gone: {abridge(gone)}.\n{add}To start again, make a new om.Optimizer(model, tx)."
+        )
+    if loose := [path for path, index in active.items() if flat.slots[index].is_loose]:
+        raise BadValueError(
+            f"{abridge(loose)} is not inside a module, so it cannot be updated in place.\n"
+            "Hold it in an om.Shared."
+        )
+    return active
+
+
+def _counted(groups: Sequence[Group], state: State, trainer: dict[str, int]) -> set[str]:
+    return {
+        path
+        for group in groups
+        for path in counted_parameters(group.optax_state(state), group.paths)
+        if trainer[path] == group.number
+    }
+
+
+def _refuse_reshaped(old: State, new: State) -> None:
+    if changed := [path for path in old if path in new and old[path].shape != new[path].shape]:
+        raise BadValueError(
+            f"A shape has changed since this optimizer was made: {abridge(changed)}.\n"
+            "Make a new om.Optimizer(model, tx)."
+        )
 
 
 def _placed_like(new: Any, old: Any) -> Any:
@@ -118,51 +314,7 @@ def _placed_like(new: Any, old: Any) -> Any:
     return new if jax.typeof(new).sharding == sharding else jax.sharding.reshard(new, sharding)
 
 
-def _hidden(tx: Any) -> Callable[..., Any]:
-    """`tx.update` as a function, since a field refuses the methods of plain objects."""
-    return lambda *args, **kwargs: tx.update(*args, **kwargs)
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _flatten_state(opt_state: Any) -> tuple[State, Any]:
-    """Flat, so that warm calls are fast and checkpoints and sharding rules see plain paths."""
-    pairs, structure = jax.tree.flatten_with_path(opt_state)
-    return {_name(path): jnp.asarray(leaf) for path, leaf in pairs}, structure
-
-
-def _paths_of(structure: Any) -> list[str]:
-    pairs = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-    return [_name(path) for path, _ in pairs]
-
-
-def _paths_for(opt_state: Any, params: set[str]) -> list[str]:
-    """The entries of the flat state that belong to the given parameters."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(opt_state)]
-    return [_name(path) for path in paths if any(getattr(k, "key", None) in params for k in path)]
-
-
-def _gradients(grads: Any, params: State, active: Mapping[str, int], layout: Layout) -> State:
-    flat = flatten_unchecked(grads)
-    found = flat.by_path(range(len(flat.arrays)))
-    problems = [f"{path}: not in the model" for path in found if layout.find(path) is None]
-    for path in active:
-        if path not in found and is_inexact(params[path]):
-            problems.append(f"{path}: no gradient")
-        elif path in found and found[path].shape != params[path].shape:
-            problems.append(f"{path}: {describe(found[path])} for {describe(params[path])}")
-    if problems:
-        advice = "Take the gradient of this model, with the optimizer's `wrt`. Nothing was changed."
-        raise BadValueError(listing("The gradients do not fit:", problems, advice))
-    return {
-        path: found[path] if path in active and path in found else jnp.zeros_like(param)
-        for path, param in params.items()
-    }
-
-
-def _warn_of_false_ties(params: State) -> None:
+def _warn_of_false_ties(params: State, stacklevel: int) -> None:
     first_paths: dict[int, str] = {}
     for path, array in params.items():
         if first_paths.setdefault(id(array), path) != path:
@@ -170,5 +322,5 @@ def _warn_of_false_ties(params: State) -> None:
                 f"{first_paths[id(array)]} and {path} hold the same array, which does not tie "
                 "them: they will be trained apart.\nTo tie them, hold one om.Shared(array) in "
                 "both places; to keep them apart, give one a copy.",
-                stacklevel=5,
+                stacklevel=stacklevel,
             )

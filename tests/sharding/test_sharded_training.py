@@ -92,3 +92,77 @@ def test_losses_match_one_device_and_every_array_stays_in_its_place(plan, axis_t
     assert any(specs["0.up.weight"]) == (plan != "data parallel")
     for path, array in om.state(run).items():
         assert_placed(array, mesh, specs[path])
+
+
+class Block(om.Module):
+    norm: nn.LayerNorm
+    attention: nn.MultiheadAttention
+    up: nn.Linear
+    down: nn.Linear
+
+    def __init__(self, key):
+        rng = om.Rng(key)
+        self.norm = nn.LayerNorm(16)
+        self.attention = nn.MultiheadAttention(16, 4, key=rng())
+        self.up = nn.Linear(16, 32, key=rng())
+        self.down = nn.Linear(32, 16, key=rng())
+        layout = {
+            "*.[qkv]_proj.weight": P("embed", "heads"),
+            "*.[qkv]_proj.bias": P("heads"),
+            "*.out_proj.weight": P("heads", "embed"),
+            "up.weight": P("embed", "mlp"),
+            "up.bias": P("mlp"),
+            "down.weight": P("mlp", "embed"),
+            ...: P("embed"),
+        }
+        om.annotate(self, layout)
+
+    def __call__(self, x):
+        x += self.attention(self.norm(x), is_causal=True)
+        return x + self.down(jax.nn.gelu(self.up(x)))
+
+
+class Stacked(om.Module):
+    embedding: nn.Embedding
+    stack: nn.Stack
+
+    def __init__(self):
+        self.embedding = nn.Embedding(16, 16, key=key(0))
+        self.stack = nn.Stack(Block, 2, key=key(1))
+        om.annotate(self, {"embedding.weight": P("vocabulary", "embed")})
+
+    def __call__(self, tokens):
+        return self.embedding.attend(self.stack(self.embedding(tokens)))
+
+
+def build_stacked():
+    model = Stacked()
+    return model, om.Optimizer(model, optax.adam(0.01))
+
+
+@functools.cache
+def stacked_losses_on_one_device():
+    model, optimizer = om.filter_jit(build_stacked)()
+    return [train_step(model, optimizer, tokens) for tokens in TOKENS]
+
+
+@both_axis_types
+@pytest.mark.parametrize(
+    ("axes", "up"),
+    [
+        ({"embed": "data"}, P(None, "data")),
+        (dict.fromkeys(["heads", "mlp", "vocabulary"], "model"), P(None, None, "model")),
+    ],
+    ids=["fully sharded", "tensor parallel"],
+)
+def test_an_annotated_stack_changes_its_plan_by_axes_alone(axes, up, axis_type):
+    mesh = make_mesh(axis_type, data=4, model=2)
+    with jax.set_mesh(mesh):
+        run = om.init_sharded(build_stacked, mesh, axes=axes)
+        specs = {path: array.sharding.spec for path, array in om.state(run).items()}
+        losses = [train_step(*run, jax.device_put(tokens, P("data"))) for tokens in TOKENS]
+    np.testing.assert_allclose(losses, stacked_losses_on_one_device(), rtol=0, atol=1e-5)
+    assert_placed(run[0].stack.blocks.up.weight, mesh, up)
+    assert_placed(run[1].state["0.mu.stack.blocks.up.weight"], mesh, up)
+    for path, array in om.state(run).items():
+        assert_placed(array, mesh, specs[path])

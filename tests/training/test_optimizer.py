@@ -244,3 +244,54 @@ def test_an_update_inside_a_plain_transform_raises_and_changes_neither():
     optimizer = om.Optimizer(model, optax.sgd(0.1))
     with refused(om.MutationError, "om.filter_jit", keeps=[model, optimizer]):
         jax.jit(lambda gradient: optimizer.update(model, gradient))(om.state(model, om.Param))
+
+
+def distance(w):
+    return jnp.abs(w - 1j) ** 2
+
+
+def test_a_complex_parameter_descends_by_the_closed_form():
+    box = Box(jnp.array(2 + 3j))
+    optimizer = om.Optimizer(box, optax.sgd(0.25))
+    optimizer.update(box, om.filter_grad(lambda box: distance(box.value))(box))
+    optimizer.update(box, jax.grad(lambda params: distance(params["value"]))(om.state(box)))
+    assert complex(box.value) == pytest.approx(1j + (2 + 2j) / 4)
+
+
+@pytest.mark.parametrize("name", ["adam", "lbfgs", "sam"])
+def test_other_optimizers_reach_a_complex_minimum(name):
+    def value_fn(params):
+        return distance(params["value"])
+
+    def train(*_):
+        value, grad = jax.value_and_grad(value_fn)(om.state(box))
+        extra = {
+            "lbfgs": {"value": value, "grad": grad, "value_fn": value_fn},
+            "sam": {"grad_fn": lambda params, _: jax.grad(value_fn)(params)},
+        }
+        optimizer.update(box, grad, **extra.get(name, {}))
+
+    box = Box(jnp.array(2 + 3j))
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01), opaque_mode=True)
+    tx = {"adam": optax.adam(0.1), "lbfgs": optax.lbfgs(memory_size=2), "sam": sam}[name]
+    optimizer = om.Optimizer(box, tx)
+    om.filter_fori_loop(0, 2 if name == "lbfgs" else 200, train, None)
+    assert complex(box.value) == pytest.approx(1j, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.partition({"left": tx}, {"left": "left", "right": "left"}),
+        lambda tx: optax.named_chain(("left", tx)),
+        lambda tx: optax.named_chain(("left", tx), ("right", optax.identity())),
+    ],
+    ids=["label", "link", "links"],
+)
+def test_freezing_leaves_a_part_of_the_state_with_the_same_name_running(wrap):
+    pair = Pair(f32(0), f32(0))
+    optimizer = om.Optimizer(pair, wrap(optax.sgd(lambda count: 1.0 + count, 0.5)))
+    om.freeze(pair, "left")
+    for _ in range(3):
+        optimizer.update(pair, {"right": f32(1)})
+    assert (pair.left, pair.right) == (0, -1 - 2 * 1.5 - 3 * 1.75)

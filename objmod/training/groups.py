@@ -1,0 +1,120 @@
+"""A *group* is the arrays that one optax transformation trains, with one state and one count.
+
+An optimizer begins with one group, and `add` gives it another. An array is *idle* in a group that
+has state for it but does not move it, because it is frozen or a later group has taken it over.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import optax
+
+from objmod.core.errors import BadTypeError, BadValueError
+from objmod.core.messages import abridge, describe
+from objmod.core.state import State
+from objmod.core.static import fingerprint, parts_within
+from objmod.training.masks import refuse_bare_filters
+from objmod.training.optax_states import name_of, nodes_of, parameters_of
+
+# The `init` that goes with each `update`. It cannot be a field: it holds starting values, such as
+# an injected rate, and optimizers that differ only in those must share a trace and be stackable.
+_inits: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class Group(NamedTuple):
+    update: Callable[..., Any]
+    paths: tuple[str, ...]  # of its parameters
+    structure: Any  # of optax's state
+    number: int
+
+    @property
+    def prefix(self) -> str:
+        """What its entries in the optimizer's state begin with."""
+        return f"group{self.number}." if self.number else ""
+
+    def entries(self) -> list[str]:
+        numbered = self.structure.unflatten(range(self.structure.num_leaves))
+        return [self.prefix + name_of(keys) for keys, _ in jax.tree.leaves_with_path(numbered)]
+
+    def optax_state(self, state: Mapping[str, Any]) -> Any:
+        return self.structure.unflatten([state[path] for path in self.entries()])
+
+    def holding(self, opt_state: Any) -> tuple["Group", State]:
+        """This group with the structure of `opt_state`, and that state's entries."""
+        pairs, structure = jax.tree.flatten_with_path(opt_state)
+        entries = {self.prefix + name_of(keys): jnp.asarray(leaf) for keys, leaf in pairs}
+        return self._replace(structure=structure), entries
+
+    def step(
+        self, state: State, params: State, grads: State, idle: Collection[str], extra: Any
+    ) -> tuple["Group", State, State]:
+        """The group, its entries and its parameters after one step."""
+        updates, after = self.update(descent(grads), self.optax_state(state), params, **extra)
+        group, entries = self.holding(after)
+        for keys, param in parameters_of(after, self.paths).items() if idle else ():
+            if param in idle and (path := self.prefix + name_of(keys)) in state:
+                entries[path] = state[path]
+        stepped: Any = optax.apply_updates(params, updates)
+        return group, entries, stepped
+
+    def transformation(self) -> optax.GradientTransformation:
+        if (init := _inits.get(self.update)) is None:
+            raise BadValueError(
+                "This optimizer cannot start its transformation again, as it was unpickled or "
+                "made from traced values.\nPass one: optimizer.add(model, wrt, optax.adam(1e-3))."
+            )
+        return optax.GradientTransformation(init, self.update)
+
+
+def new_group(tx: Any, params: State, number: int) -> tuple[Group, State]:
+    """A group that has taken no step, and its entries."""
+    refuse_bare_filters(tx)
+    opt_state = tx.init(params)
+    if nodes_of(opt_state, optax.LookaheadState):
+        raise BadValueError(
+            "optax.lookahead needs a fast and a slow copy of each parameter, and a model holds "
+            "one.\nUse it directly, on optax.LookaheadParams.init_synced(om.state(model, "
+            "om.Param)), and write the result with om.update."
+        )
+    update = tx.update if isinstance(tx.update, FunctionType) else _hidden(tx)
+    _remember(update, tx.init)
+    return Group(update, tuple(params), None, number).holding(opt_state)
+
+
+def _remember(update: Callable[..., Any], init: Callable[..., Any]) -> None:
+    # One function may be the `update` of two transformations, and then neither `init` is sure.
+    is_sure = fingerprint(_inits.get(update, init)) == fingerprint(init)
+    is_lasting = not any(isinstance(part, jax.core.Tracer) for part in parts_within(init))
+    _inits[update] = init if is_sure and is_lasting else None
+
+
+def _hidden(tx: Any) -> Callable[..., Any]:
+    """`tx.update` as a function, since a field refuses the methods of plain objects."""
+    return lambda *args, **kwargs: tx.update(*args, **kwargs)
+
+
+def check_transformation(tx: Any, caller: str, example: str) -> None:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise BadTypeError(
+            f"{caller} takes an optax transformation as `tx`, not {describe(tx)}.\n"
+            f"Write {caller}({example}, optax.adam(1e-3))."
+        )
+
+
+def descent(grads: Any) -> Any:
+    """JAX's gradient for a complex array is the conjugate of the direction that is uphill."""
+    return jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
+
+
+def check_entries(state: Mapping[str, Any], groups: Collection[Group]) -> None:
+    expected = [path for group in groups for path in group.entries()]
+    if unknown := sorted(state.keys() - expected, key=str):
+        advice = f"Choose among: {abridge(expected)}. Only optax.inject_hyperparams adds settings."
+        raise BadValueError(f"optimizer.state has no entry {unknown[0]!r}.\n{advice}")
+    if lost := [path for path in expected if path not in state]:
+        raise BadValueError(f"optimizer.state has lost its entry {lost[0]!r}.\nAssign it an array.")

@@ -1,0 +1,198 @@
+"""`Optimizer.add`, and the warning for unfreezing without it."""
+
+import gc
+import pickle
+import warnings
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import objmod as om
+from tests.models import Gain, Pair, assert_close, assert_same, f32, refused
+from tests.stored.objects import step as step_run
+from tests.stored.test_stored_files import PICKLE
+
+RATE = 0.01
+
+
+def build(tx=None, *, is_known=False):
+    """`left` is frozen, before or after the optimizer is made."""
+    model = Pair(f32(1), f32(2))
+    optimizer = om.Optimizer(
+        model if is_known else om.freeze(model, "left"), tx or optax.adam(RATE)
+    )
+    return om.freeze(model, "left"), optimizer
+
+
+def step(model, optimizer):
+    optimizer.update(model, om.filter_grad(lambda m: 3 * m.left + jnp.sin(m.right))(model))
+
+
+def steps(count, model, optimizer):
+    om.filter_fori_loop(0, count, lambda *_: step(model, optimizer), None)
+
+
+@pytest.mark.parametrize("is_known", [False, True], ids=["frozen first", "frozen later"])
+def test_an_array_unfrozen_late_steps_at_the_rate_and_the_rest_goes_on(is_known):
+    model, optimizer = build(is_known=is_known)
+    steps(3000, model, optimizer)
+    never, before = om.clone((model, optimizer)), dict(optimizer.state)
+    optimizer.add(om.unfreeze(model), "left")
+    assert all(optimizer.state[path] is array for path, array in before.items())
+    for count in range(1, 11):
+        step(model, optimizer)
+        step(*never)
+        assert_close(model.left, 1 - count * RATE)
+    assert model.right == never[0].right
+    assert [optimizer.state["0.count"], optimizer.state["group1.0.count"]] == [3010, 10]
+    assert optimizer.step == 3010
+
+
+@pytest.mark.parametrize(
+    "call",
+    [step, om.filter_jit(step), lambda *run: om.filter_vmap(step, None, axis_size=1)(*run)],
+    ids=["eager", "jit", "vmap"],
+)
+def test_unfreezing_without_it_warns_once(call):
+    model, optimizer = build(is_known=True)
+    call(model, optimizer)
+    om.unfreeze(model)
+    with pytest.warns(UserWarning, match=r"(?s)left was frozen.*optimizer\.add") as caught:
+        call(model, optimizer)
+    assert [warning.filename for warning in caught] == [__file__]
+    step(om.freeze(model, "left"), optimizer)
+    step(om.unfreeze(model), optimizer)
+
+
+def test_a_stack_of_optimizers_warns_too():
+    run = om.filter_vmap(lambda: build(is_known=True), axis_size=2)()
+    om.filter_vmap(step)(*run)
+    om.unfreeze(run[0])
+    with pytest.warns(UserWarning, match="left was frozen"):
+        om.filter_vmap(step)(*run)
+
+
+def test_the_warning_as_an_error_changes_nothing():
+    model, optimizer = build(is_known=True)
+    step(model, optimizer)
+    om.unfreeze(model)
+    with warnings.catch_warnings(action="error"), refused(UserWarning, keeps=[model, optimizer]):
+        step(model, optimizer)
+
+
+def test_plain_momentum_has_no_count_to_warn_of():
+    model, optimizer = build(optax.sgd(lambda count: 0.5, 0.9), is_known=True)
+    step(model, optimizer)
+    step(om.unfreeze(model), optimizer)
+    assert model.left == -0.5
+
+
+def test_a_wide_filter_adds_only_what_is_new_and_a_jitted_step_sees_it():
+    model, optimizer = build(optax.sgd(0.5, 0.9))
+    jitted = om.filter_jit(lambda: step(model, optimizer), donate=True)
+    jitted()
+    optimizer.add(om.unfreeze(model), om.Param, optax.sgd(1.0, 0.5))
+    jitted()
+    jitted()
+    assert list(optimizer.state) == ["0.trace.right", "group1.0.trace.left"]
+    assert model.left == 1 - 3 - 4.5
+    assert [state[0].trace.keys() for state in optimizer.optax_state] == [{"right"}, {"left"}]
+    with refused(om.ObjmodError, "nothing new", keeps=optimizer):
+        optimizer.add(model, om.Param)
+
+
+def test_a_new_layer_joins_an_optimizer_with_a_narrow_wrt():
+    model = Pair(Gain(1), [Gain(2)])
+    optimizer = om.Optimizer(model, optax.MultiSteps(optax.sgd(1.0), 1), wrt="left.*")
+    model.right.append(Gain(3))
+    gc.collect()
+    optimizer.add(model, "right.1.*")
+    optimizer.update(model, om.filter_grad(lambda m: m.left.w + m.right[1].w)(model))
+    assert [*om.state(model).values()] == [0, 2, 2]
+    assert list(om.state(model, optimizer.wrt)) == ["left.w", "right.1.w"]
+
+
+def test_the_default_transformation_has_the_present_settings():
+    model, optimizer = build(optax.inject_hyperparams(optax.sgd)(0.5))
+    optimizer.state["hyperparams.learning_rate"] = 2
+    optimizer.add(om.unfreeze(model), "left")
+    step(model, optimizer)
+    optimizer.state["group1.hyperparams.learning_rate"] = 1
+    step(model, optimizer)
+    assert model.left == 1 - 6 - 3
+
+
+def test_optimizers_with_other_injected_rates_still_have_one_structure():
+    one, other = (build(optax.inject_hyperparams(optax.sgd)(rate))[1] for rate in (0.5, 0.25))
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+
+
+def test_an_abstract_run_that_adds_alike_resumes(tmp_path):
+    def grown():
+        model, optimizer = build()
+        optimizer.add(om.unfreeze(model), "left")
+        return model, optimizer
+
+    run = build()
+    step(*run)
+    run[1].add(om.unfreeze(run[0]), "left")
+    step(*run)
+    om.save(tmp_path / "run", run)
+    resumed = om.load(tmp_path / "run", om.filter_eval_shape(grown))
+    step(*run)
+    step(*resumed)
+    assert_same(resumed, run)
+
+
+def test_a_released_pickle_takes_more_arrays_given_a_transformation():
+    run = pickle.loads(PICKLE.read_bytes())["run"]
+    model, optimizer = om.unfreeze(run["model"]), run["optimizer"]
+    assert optimizer.optax_state[0].count == 1
+    optimizer.add(model, "*noisy.w", optax.add_decayed_weights(1.0))
+    run["average"] = om.MovingAverage(model)
+    step_run(run)
+    assert (model.right["noisy"].w, optimizer.optax_state[0][0].count) == (4, 2)
+
+
+def test_a_transformation_that_cannot_be_started_again_is_asked_for():
+    def stacked(rate):
+        return build(optax.inject_hyperparams(optax.sgd)(rate))
+
+    models, optimizers = om.filter_vmap(stacked)(f32([1, 2]))
+    om.unfreeze(models)
+    with refused(om.ObjmodError, "Pass one", keeps=optimizers):
+        om.filter_vmap(lambda m, o: o.add(m, "left"))(models, optimizers)
+    om.filter_vmap(lambda m, o: o.add(m, "left", optax.sgd(1.0, 0.5)))(models, optimizers)
+    om.filter_vmap(step)(models, optimizers)
+    assert models.left.tolist() == [-2, -2]
+
+
+def test_a_stack_of_optimizers_must_be_mapped():
+    models, optimizers = om.filter_vmap(build, axis_size=2)()
+    with refused(om.ObjmodError, "stack of optimizers", "om.filter_vmap", keeps=optimizers):
+        optimizers.add(om.unfreeze(models), "left")
+
+
+def test_bad_arguments_change_nothing():
+    model, optimizer = build(optax.adamw(RATE, mask={"right": True}))
+    for wrt in "left", "lft":
+        with refused(om.ObjmodError, "om.unfreeze", "left", keeps=optimizer):
+            optimizer.add(model, wrt)
+    om.unfreeze(model)
+    with refused(om.ObjmodError, "New: left", "optimizer.add", keeps=[model, optimizer]):
+        step(model, optimizer)
+    with refused(TypeError, "optax.adam(1e-3)", keeps=optimizer):
+        optimizer.add(model, "left", optax.adam)
+    with refused(om.ObjmodError, "left", "om.mask(model, filter, wrt=wrt)", keeps=optimizer):
+        optimizer.add(model, "left")
+    with refused(om.ObjmodError, "closes over a module", keeps=optimizer):
+        optimizer.add(model, "left", optax.sgd(lambda count: model.left))
+
+
+def test_a_line_search_over_several_groups_is_refused():
+    model, optimizer = build(optax.lbfgs(memory_size=1))
+    optimizer.add(om.unfreeze(model), "left")
+    with refused(om.ObjmodError, "value_fn", "new om.Optimizer", keeps=[model, optimizer]):
+        optimizer.update(model, model, value=0.0, grad=model, value_fn=lambda params: 0.0)
