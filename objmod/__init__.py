@@ -7,6 +7,8 @@ from objmod.core.errors import (
     MutationError,
     ObjmodError,
     RecompileWarning,
+    SolveError,
+    SolveWarning,
     StaleWarning,
     StructureError,
 )
@@ -21,6 +23,8 @@ from objmod.core.state import clone, merge, split, state, update
 from objmod.core.surgery import freeze, modules, replace, unfreeze
 from objmod.inspecting.summary import summary
 from objmod.lifting.axes import Axes
+from objmod.ode.api import filter_odeint
+from objmod.ode.failure import SolveStats
 from objmod.sharding import annotate, init_sharded, shard
 from objmod.storage import load, save
 from objmod.training.averaging import MovingAverage
@@ -43,7 +47,6 @@ from objmod.transforms.custom_rules import filter_custom_jvp, filter_custom_vjp
 from objmod.transforms.jit.api import filter_jit
 from objmod.transforms.lazy import materialize
 from objmod.transforms.loops import filter_fori_loop, filter_scan, filter_while_loop
-from objmod.transforms.ode import filter_odeint
 from objmod.transforms.pure import pure
 from objmod.transforms.shard_map import filter_shard_map
 from objmod.transforms.vmap import filter_vmap
@@ -74,6 +77,9 @@ __all__ = [
     "Rng",
     "RngState",
     "Shared",
+    "SolveError",
+    "SolveStats",
+    "SolveWarning",
     "StaleWarning",
     "StructureError",
     "annotate",

@@ -45,6 +45,7 @@ MOVED = {
     "objmod.training.sharding.api": "objmod.sharding.api",
     "objmod.training.summary": "objmod.inspecting.summary",
     "objmod.transforms.axes": "objmod.lifting.axes",
+    "objmod.transforms.ode": "objmod.ode.api",
     "objmod.transforms.tangents": "objmod.lifting.tangents",
     "objmod.transforms.wrapper": "objmod.lifting.wrapper",
 }

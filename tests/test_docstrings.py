@@ -17,7 +17,7 @@ from tests.test_docs import PUBLIC
 # TEMPORARY: the names whose docstrings are still being written. Delete this set and its one use.
 UNFINISHED = {
     "objmod.StaleWarning",
-    *("objmod.filter_odeint", "objmod.nn.NeuralODE", "objmod.Optimizer", "objmod.MovingAverage"),
+    *("objmod.Optimizer", "objmod.MovingAverage"),
     *("objmod.save", "objmod.load", "objmod.shard", "objmod.init_sharded"),
     *("objmod.metrics.Accuracy", "objmod.metrics.Collection", "objmod.metrics.Mean"),
 }

@@ -18,7 +18,7 @@ import jax.core
 import jax.extend.core as jex
 import numpy as np
 from jax.extend.linear_util import WrappedFun
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from objmod.core.static import Identity, fingerprint
@@ -168,6 +168,13 @@ def slice_type(array: Any) -> Any:
     return jex.mapped_aval(array.shape[0], 0, jax.typeof(array))
 
 
+def stacked_type(aval: Any, count: Any, axis: int) -> Any:
+    return jex.unmapped_aval(count, axis, aval)
+
+
+zeros_of_type = ad.zeros_like_aval
+
+
 def replicated_type(array: Any, mesh: Any) -> Any:
     sharding = NamedSharding(mesh, PartitionSpec())
     return jax.core.ShapedArray(array.shape, array.dtype, sharding=sharding)
@@ -190,6 +197,17 @@ def placeholders_as_inputs(traced: Any) -> Any:
     inputs = [v for eqn in traced.eqns if eqn.primitive is _placeholder for v in eqn.outvars]
     eqns = [eqn for eqn in traced.eqns if eqn.primitive is not _placeholder]
     return _edited(traced, [*inputs, *traced.constvars], eqns)
+
+
+def constants_as_inputs(traced: Any) -> Any:
+    """A jaxpr like `traced`, whose inputs are its constants and then its own."""
+    return _edited(traced, [*traced.constvars, *traced.invars], traced.eqns)
+
+
+def pruned(jaxpr: Any, outputs: int, inputs: int) -> tuple[Any, list[bool]]:
+    """What the first `outputs` of a jaxpr need, with its first `inputs`; and the inputs kept."""
+    is_wanted = [index < outputs for index in range(len(jaxpr.outvars))]
+    return partial_eval.dce_jaxpr(jaxpr, is_wanted, [i < inputs for i in range(len(jaxpr.invars))])
 
 
 def _edited(jaxpr: Any, inputs: list[Any], eqns: list[Any]) -> Any:
@@ -314,6 +332,36 @@ def weak_conversions(jaxpr: Any) -> list[tuple[Any, Any]]:
     return found
 
 
+def _equations(jaxpr: Any) -> list[Any]:
+    inner = [eqn for called in jex.subjaxprs(jaxpr) for eqn in _equations(called)]
+    return [*jaxpr.eqns, *inner]
+
+
+def holds_custom_vjp(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == "custom_vjp_call" for eqn in _equations(jaxpr))
+
+
+def holds_checks(jaxpr: Any) -> bool:
+    """Whether it calls `checkify.check`."""
+    return any(type(effect).__name__ == "ErrorEffect" for effect in jaxpr.effects)
+
+
+def axis_of(effect: Any) -> Hashable | None:
+    """The name of the map or mesh axis, if the effect says that an operation uses one."""
+    return effect.name if type(effect).__name__ == "NamedAxisEffect" else None
+
+
+def collective_axes(jaxpr: Any) -> tuple[Hashable, ...]:
+    """The names of the axes outside a jaxpr along which it exchanges values."""
+    effects = {
+        effect
+        for eqn in _equations(jaxpr)
+        if eqn.primitive.name != "axis_index" and not any(jex.jaxprs_in_params(eqn.params))
+        for effect in eqn.effects & jaxpr.effects
+    }
+    return tuple(sorted({*map(axis_of, effects)} - {None}, key=repr))
+
+
 def jaxpr_fingerprint(jaxpr: Any) -> tuple[Hashable, set[str]]:
     """Equal for jaxprs of equal operations; and the primitives whose functions it leaves out."""
     left_out: set[str] = set()
@@ -350,3 +398,54 @@ def _operations(jaxpr: Any, left_out: set[str], known: dict[int, Hashable]) -> H
         operands = tuple(map(use, eqn.invars))
         parts.append((eqn.primitive, options, eqn.ctx, operands, define(eqn.outvars)))
     return *parts, tuple(map(use, jaxpr.outvars))
+
+
+# Primitives, and what their rules are given
+
+
+def define_primitive(
+    name: str, *, run: Any, types: Any, batch: Any, jvp: Any = None, transpose: Any = None
+) -> Any:
+    """A primitive with a list of results. Each rule also takes the primitive's parameters.
+
+    Args:
+        run: `run(*operands)` computes it with JAX's operations, eagerly and when it is compiled.
+        types: `types(*operand_types)` gives the results' types, and its effects.
+        batch: `batch(axis, operands, dims)` gives results and their mapped dimensions. `axis` has
+            the `name` and `spmd_name` of the `vmap`. It is called even if no operand is mapped.
+        jvp: `jvp(primals, tangents)` gives results and their tangents. See `is_zero`.
+        transpose: `transpose(cotangents, *operands)` gives theirs. See `is_linear`.
+    """
+    primitive = jex.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_effectful_abstract_eval(types)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    batching.fancy_primitive_batchers[primitive] = batch
+    if jvp is not None:
+        ad.primitive_jvps[primitive] = jvp
+    if transpose is not None:
+        ad.primitive_transposes[primitive] = transpose
+    return primitive
+
+
+def lanes_first(axis: Any, array: Any, dim: int | None) -> Any:
+    """For a batching rule: `array` with the mapped axis in front, even if it was not mapped."""
+    mesh_axis = axis.explicit_mesh_axis
+    array = batching.bdim_at_front(array, dim, axis.size, mesh_axis)
+    if mesh_axis and jax.typeof(array).sharding.mesh.empty:  # JAX leaves such a constant whole
+        return jax.sharding.reshard(array, PartitionSpec(mesh_axis))
+    return array
+
+
+def is_zero(tangent: Any) -> bool:
+    """Whether JAX knows a tangent or a cotangent to be zero, and so has made no array of it."""
+    return type(tangent) is ad.Zero
+
+
+def zero_tangent(array: Any) -> Any:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+as_array = ad.instantiate_zeros
+is_linear = ad.is_undefined_primal  # an operand that a transpose must give a cotangent for

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import objmod as om
@@ -39,7 +40,7 @@ def test_no_other_file_imports_jaxs_internals():
     uses = re.compile(r"jax\.(extend|interpreters)|jax\._src|equinox\.internal|\.eqns\b")
     package = Path(om.__file__).parent
     files = {path.name for path in package.rglob("*.py") if uses.search(path.read_text("utf-8"))}
-    assert files - {"ode.py"} == {"jax_internals.py"}
+    assert files == {"jax_internals.py"}
 
 
 def test_every_thread_starts_under_the_one_eager_trace():
@@ -226,3 +227,62 @@ def test_lowering_knows_whether_it_is_for_export():
     fn, x = jax.jit(jax.vmap(lambda x: internals.unless_exported(negated, x))), np.int32([1, 2])
     assert fn(x).tolist() == [-1, -2]
     assert jax.export.export(fn)(x).call(x).tolist() == [1, 2]
+
+
+def test_a_jaxpr_can_lose_outputs_and_the_inputs_that_only_they_need():
+    table = f32([1, 2])
+    traced = jax.make_jaxpr(lambda unused, x, y: (x * table, y))(1.0, 2.0, 3.0)
+    jaxpr, kept = internals.pruned(internals.constants_as_inputs(traced), outputs=1, inputs=2)
+    assert kept == [True, True, True, False]
+    assert internals.replay(jaxpr, *traced.consts, 0.0, 3.0)[0].tolist() == [3, 6]
+
+
+def test_types_can_be_stacked_and_filled_with_zeros():
+    zeros = internals.zeros_of_type(internals.stacked_type(jax.typeof(f32([1, 2])), 3, 1))
+    assert (zeros.tolist(), zeros.dtype) == ([[0, 0, 0]] * 2, np.float32)
+
+
+def test_a_custom_vjp_and_a_check_show_in_a_jaxpr():
+    def jaxpr_of(fn):
+        return with_placeholders(jax.jit(fn), f32(0))[0]
+
+    custom = jax.custom_vjp(jnp.sin)
+    custom.defvjp(lambda x: (x, None), lambda _, bar: (bar,))
+    jaxprs = [*map(jaxpr_of, [custom, lambda x: checkify.check(x > 0, "no"), jax.nn.relu])]
+    assert [*map(internals.holds_custom_vjp, jaxprs)] == [True, False, False]
+    assert [*map(internals.holds_checks, jaxprs)] == [False, True, False]
+
+
+def test_an_operation_that_names_an_axis_has_an_effect_with_that_name():
+    def fn(x):
+        return jax.lax.pmean(x, "a") + jax.lax.axis_index("b")
+
+    traced = jax.make_jaxpr(jax.jit(fn), axis_env=[("a", 2), ("b", 2)])(1.0)
+    assert {*map(internals.axis_of, traced.effects)} == {"a", "b"}
+    assert internals.collective_axes(internals.constants_as_inputs(traced)) == ("a",)
+
+
+def test_a_primitives_rules_are_given_what_they_expect():
+    axes = []
+
+    def batch(axis, operands, dims):
+        axes.append((axis.name, axis.spmd_name, dims))
+        return add.bind(*map(internals.lanes_first, [axis] * 2, operands, dims)), [0]
+
+    def jvp(primals, tangents):
+        assert [*map(internals.is_zero, tangents)] == [False, True]
+        assert internals.is_zero(internals.zero_tangent(primals[0]))
+        return add.bind(*primals), add.bind(*map(internals.as_array, tangents))
+
+    add = internals.define_primitive(
+        "add_for_a_test",
+        run=lambda x, y: [x + y],
+        types=lambda x, y: ([x], set()),
+        batch=batch,
+        jvp=jvp,
+        transpose=lambda bars, *xs: [bars[0] if internals.is_linear(x) else None for x in xs],
+    )
+    two = f32(2)
+    assert jax.jit(jax.value_and_grad(lambda x: 3 * add.bind(x, two)[0]))(f32(1)) == (9, 3)
+    assert jax.vmap(lambda _: add.bind(two, two)[0], axis_name="i")(f32([0, 0])).tolist() == [4, 4]
+    assert axes == [("i", None, (None, None))]

@@ -174,12 +174,8 @@ def run_sharded(run, layer, x):
 
 
 def test_a_batch_on_an_explicit_mesh_stays_sharded(case, layer):
-    if isinstance(layer, nn.NeuralODE):  # JAX's `odeint` ravels its state, which it cannot shard
-        with pytest.raises(ValueError, match="@data"):
-            run_sharded(operator.call, layer, case.x)
-    else:
-        y = run_sharded(operator.call, layer, case.x)
-        assert_close((y, om.state(layer)), (case.y, case.state))
+    y = run_sharded(operator.call, layer, case.x)
+    assert_close((y, om.state(layer)), (case.y, case.state))
 
 
 def test_filter_shard_map(case, layer):
@@ -192,8 +188,6 @@ def test_filter_shard_map(case, layer):
         outputs = [copy(half) for copy, half in zip(alone, halves, strict=True)]
         expected = jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
     options = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "rng": "same"}
-    # JAX's `odeint` does not pass JAX's own check.
-    options["check_vma"] = not isinstance(layer, nn.NeuralODE)
     y = run_sharded(lambda layer, x: om.filter_shard_map(layer, **options)(x), layer, x)
     assert_close((y, om.state(layer)), (expected, om.state(alone[0])))
 

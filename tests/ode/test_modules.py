@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.ode import odeint
 
 import objmod as om
 from tests.models import Box, Counter, Gain, Noisy, Pair, assert_close, assert_same, f32, refused
@@ -33,17 +32,16 @@ def test_exponential_decay_and_its_derivative_in_a_childs_weight():
     assert_close(solve(field)[0], 1)
 
 
-def test_it_matches_odeint_on_a_pytree_with_arguments():
+def test_a_pytree_with_arguments_matches_the_closed_form():
     def field(y, t, gain, name, shift):
         return {"v": -gain(y["x"]) + shift * t * len(name), "x": y["v"]}
 
     y0, ts, gain = {"x": f32([1, 2]), "v": f32([0, 0])}, f32([0, 0.5, 1]), Gain(2)
-    options = {"rtol": 1e-3, "atol": 1e-3}
-    found = om.filter_odeint(field, y0, ts, gain, "ab", f32(3), **options)
-    expected = odeint(lambda y, t: field(y, t, gain, "ab", 3), y0, ts, **options)
+    found = om.filter_odeint(field, y0, ts, gain, "ab", f32(3), rtol=1e-6, atol=1e-6)
+    t, w = ts[:, None], math.sqrt(2)
     assert list(found) == ["x", "v"]
-    for name in found:
-        assert_close(found[name], expected[name])
+    assert_close(found["x"], y0["x"] * np.cos(w * t) + 3 * t - 3 / w * np.sin(w * t))
+    assert_close(found["v"], -w * y0["x"] * np.sin(w * t) + 3 - 3 * np.cos(w * t))
 
 
 def test_gradients_reach_y0_the_times_and_the_arguments():
@@ -119,8 +117,10 @@ def test_a_slope_of_the_wrong_shape_is_explained():
         om.filter_odeint(lambda y, t: {"x": noisy(y["x"])}, {"x": 1.0}, [0, 1])
 
 
-@pytest.mark.parametrize("ts", [1.0, [], [1.0, 0.0]], ids=str)
-def test_times_must_be_an_increasing_vector(ts):
+@pytest.mark.parametrize(
+    "ts", [1.0, [], [0, 2, 1], [0, math.nan], [0, math.inf], [1.7e9, 1.7e9 + 1]], ids=str
+)
+def test_times_must_be_a_finite_vector_in_one_direction(ts):
     with refused(om.ObjmodError, "ts", "times"):
         om.filter_odeint(lambda y, t: y, 1.0, ts)
 

@@ -1,0 +1,313 @@
+"""A solve and its derivatives as JAX primitives, so that `vmap` adds lanes to the solver's loop.
+
+Mapping the loop itself would make a gradient for each lane. Each primitive holds the staged
+field, and a `body`: the loops for that field and those lanes, traced again by each rule.
+
+Every derivative is the number `<cotangent, D^k solve(inputs)[direction 1, ..., direction k]>` with
+one of those factors left *open*: the cotangent for forward mode, a direction for a gradient. So
+one primitive serves them all. Differentiating adds a direction; transposing opens another factor.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+
+from objmod.core.errors import BadTypeError, StructureError
+from objmod.core.jax_internals import (
+    as_array,
+    axis_of,
+    constants_as_inputs,
+    define_primitive,
+    holds_checks,
+    holds_custom_vjp,
+    input_and_output_types,
+    is_linear,
+    is_zero,
+    lanes_first,
+    replay,
+    stacked_type,
+    zero_tangent,
+)
+from objmod.ode import backward, forward
+from objmod.ode.failure import Report
+from objmod.ode.reverse_only import with_forward_mode
+from objmod.ode.step import State
+from objmod.ode.system import Inputs, LaneAxis, Limits, System, default_promotion, reusable
+from objmod.ode.tape import Record, Tape
+
+Direction: TypeAlias = dict[int, Any]  # a tangent of some inputs, by their place among the leaves
+
+
+class Problem(NamedTuple):
+    """All that is static in a solve. See `System`."""
+
+    field: Any
+    checkpoints: int
+    lanes: tuple[LaneAxis, ...] = ()
+    probed: tuple[int, ...] | None = None
+
+    @property
+    def system(self) -> System:
+        return System(self.field, self.lanes, self.probed)
+
+    @property
+    def first_arg(self) -> int:
+        return len(self.field.outvars) + 1 + len(Limits._fields)
+
+    def inputs(self, leaves: Sequence[Any]) -> Inputs:
+        size, first = len(self.field.outvars), self.first_arg
+        limits = Limits(*leaves[size + 1 : first])
+        return Inputs([*leaves[:size]], leaves[size], limits, [*leaves[first:]])
+
+    def outputs(self, leaves: Sequence[Any]) -> tuple[State, Report, Any]:
+        """What a solve gives: the states, the report, and the tape if it is differentiated."""
+        stream, size = iter(leaves), len(self.field.outvars)
+        ys, report = [*islice(stream, size)], Report(*islice(stream, len(Report._fields)))
+        if self.probed is None:
+            return ys, report, None
+        return ys, report, Tape(Record([*islice(stream, size)], *islice(stream, 3)), *stream)
+
+    def args_among(self, places: Sequence[int]) -> list[int]:
+        return [place - self.first_arg for place in places if place >= self.first_arg]
+
+    def probing(self, direction: Direction) -> "Problem":
+        probed = {*(self.probed or ()), *self.args_among([*direction])}
+        return self._replace(probed=tuple(sorted(probed)))
+
+
+class _Operands(NamedTuple):
+    """Those of a solve are only its inputs."""
+
+    inputs: list[Any]
+    directions: tuple[Direction, ...] = ()
+    cotangent: State | None = None
+    saved: tuple[Report, Tape] | None = None  # the forward pass, if its result is at hand
+
+
+@default_promotion()
+def _solve(problem: Problem, wanted: None, operands: _Operands) -> list[Any]:
+    checkpoints = 0 if problem.probed is None else problem.checkpoints
+    solution = forward.solve(problem.system, problem.inputs(operands.inputs), checkpoints)
+    return jax.tree.leaves(solution)
+
+
+@default_promotion()
+def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Operands) -> Any:
+    """`wanted` is the places of the open direction, or `None` if the cotangent is open."""
+    system = problem.system
+    if operands.directions and system.has_custom_vjp:
+        system.function = with_forward_mode(system.function)
+
+    def base(leaves: list[Any]) -> list[Any]:
+        inputs = problem.inputs(leaves)
+        if wanted is None or operands.cotangent is None:
+            return forward.solve(system, inputs)[0]
+        saved = operands.saved or forward.solve(system, inputs, problem.checkpoints)[1:]
+        bar = backward.gradient(
+            system, inputs, *saved, operands.cotangent, problem.args_among(wanted)
+        )
+        gradients = [*bar.y0, bar.ts, *[None] * len(Limits._fields), *bar.args]
+        return [gradients[place] for place in wanted]
+
+    def along(fn: Callable[..., Any], direction: Direction, leaves: list[Any]) -> list[Any]:
+        def moved(chosen: Direction) -> list[Any]:
+            return fn([chosen.get(place, leaf) for place, leaf in enumerate(leaves)])
+
+        return jax.jvp(moved, ({place: leaves[place] for place in direction},), (direction,))[1]
+
+    differentiated = functools.reduce(
+        lambda fn, direction: functools.partial(along, fn, direction), operands.directions, base
+    )
+    return differentiated(operands.inputs)
+
+
+def _bind(
+    primitive: Any, problem: Problem, wanted: Any, operands: _Operands, is_lazy: bool = False
+) -> list[Any]:
+    """A lazy body is traced only if it is lowered, which saves time where a rule replaces it.
+
+    One that may run the field's backward rules is traced now, while the modules that such a rule
+    may read are in scope.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    leaves = [*map(reusable, leaves)]
+    options = {"problem": problem, "wanted": wanted, "tree": tree}
+    if is_lazy:
+        return primitive.bind(*leaves, body=None, **options)
+    compute = functools.partial(_solve if primitive is _solve_p else _derivative, problem, wanted)
+    traced = jax.make_jaxpr(compute)(operands)
+    return primitive.bind(*traced.consts, *leaves, body=constants_as_inputs(traced), **options)
+
+
+def _unpack(tree: Any, leaves: Sequence[Any]) -> _Operands:
+    """The operands, without the constants of the body, which come first."""
+    return jax.tree.unflatten(tree, leaves[len(leaves) - tree.num_leaves :])
+
+
+def _run(*leaves: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> list[Any]:
+    if body is not None:
+        return replay(body, *leaves)
+    operands = _unpack(tree, leaves)
+    if not operands.directions:
+        return _solve(problem, wanted, operands)
+    if holds_custom_vjp(problem.field):
+        raise BadTypeError(
+            "The vector field of filter_odeint holds a custom_vjp, which has no forward mode.\n"
+            "Use reverse mode (grad or jacrev, for second derivatives too), or a custom_jvp."
+        )
+    return _derivative(problem, wanted, operands)
+
+
+def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> Any:
+    if body is not None:
+        return input_and_output_types(body)[1], body.effects
+    operands, names = _unpack(tree, avals), {axis.name for axis in problem.lanes}
+    y0, ts, limits, _ = problem.inputs(operands.inputs)
+    types = [stacked_type(y, ts.shape[-1], len(problem.lanes)) for y in y0]
+    if not operands.directions:
+        time, count = limits.hmax, limits.mxstep
+        types += Report(count, time, count, count, count, count)
+    return types, {effect for effect in problem.field.effects if axis_of(effect) not in names}
+
+
+def _moving(tangents: Any) -> Direction:
+    pairs = tangents.items() if isinstance(tangents, dict) else enumerate(tangents)
+    return {place: tangent for place, tangent in pairs if not is_zero(tangent)}
+
+
+def _tangent_operands(tree: Any, tangents: Sequence[Any]) -> _Operands:
+    if _moving(tangents[: len(tangents) - tree.num_leaves]):
+        raise StructureError(
+            "A custom rule in the vector field of filter_odeint reads a differentiated value by "
+            "closure.\nPass it to the function with the custom rule as an argument."
+        )
+    return _unpack(tree, tangents)
+
+
+def _solve_jvp(primals: Any, tangents: Any, *, problem: Problem, tree: Any, **_: Any) -> Any:
+    operands = _unpack(tree, primals)
+    direction = _moving(_tangent_operands(tree, tangents).inputs)
+    probed = problem.probing(direction)
+    ys, report, tape = probed.outputs(_bind(_solve_p, probed, None, operands))
+    along = operands._replace(directions=(direction,), saved=(report, tape))
+    others = jax.tree.leaves((report, None if problem.probed is None else tape))
+    ys_dot = _bind(_derivative_p, probed, None, along, is_lazy=True)
+    return [*ys, *others], [*ys_dot, *map(zero_tangent, others)]
+
+
+def _derivative_jvp(
+    primals: Any, tangents: Any, *, body: Any, problem: Problem, wanted: Any, tree: Any
+) -> Any:
+    operands, dots = _unpack(tree, primals), _tangent_operands(tree, tangents)
+    terms = []
+    if direction := _moving(dots.inputs):
+        further = operands._replace(directions=(*operands.directions, direction), saved=None)
+        terms.append(_bind(_derivative_p, problem.probing(direction), wanted, further))
+    for number, moving in enumerate(map(_moving, dots.directions)):
+        if moving:
+            directions = *operands.directions[:number], moving, *operands.directions[number + 1 :]
+            changed = operands._replace(directions=directions)
+            terms.append(_bind(_derivative_p, problem, wanted, changed, body is None))
+    if dots.cotangent and _moving(dots.cotangent):
+        changed = operands._replace(cotangent=[*map(as_array, dots.cotangent)])
+        terms.append(_bind(_derivative_p, problem, wanted, changed))
+    outputs = _derivative_p.bind(*primals, body=body, problem=problem, wanted=wanted, tree=tree)
+    sums = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
+    return outputs, sums or [*map(zero_tangent, outputs)]
+
+
+def _transpose(bars: Any, *leaves: Any, problem: Problem, wanted: Any, tree: Any, **_: Any) -> Any:
+    operands = _unpack(tree, leaves)
+    places = _unpack(tree, range(len(leaves)))
+    bars = [*map(as_array, bars)]
+    directions = [*operands.directions]
+    if any(map(is_linear, operands.cotangent or ())):
+        opened, targets = None, places.cotangent or []
+        directions.insert(0, dict(zip(wanted, bars, strict=True)))
+        operands = operands._replace(directions=tuple(directions), cotangent=None)
+    else:
+        linear = [[p for p in each if is_linear(each[p])] for each in directions]
+        number = next(number for number, found in enumerate(linear) if found)
+        opened = tuple(linear[number])
+        targets = [places.directions[number][place] for place in opened]
+        if wanted is None:
+            del directions[number]
+        else:
+            directions[number] = dict(zip(wanted, bars, strict=True))
+        cotangent = bars if wanted is None else operands.cotangent
+        operands = operands._replace(directions=tuple(directions), cotangent=cotangent)
+    if directions:
+        operands = operands._replace(saved=None)
+    found: dict[Any, Any] = dict(
+        zip(targets, _bind(_derivative_p, problem, opened, operands), strict=True)
+    )
+    return [found.get(i) if is_linear(x) else None for i, x in enumerate(leaves)]
+
+
+def _batch(primitive: Any, axis: Any, leaves: Any, dims: Any, **options: Any) -> Any:
+    problem, wanted, tree = options["problem"], options["wanted"], options["tree"]
+    if all(dim is None for dim in dims) and axis.name not in map(axis_of, problem.field.effects):
+        outputs = primitive.bind(*leaves, **options)
+        return outputs, [None] * len(outputs)
+    numbers = _unpack(tree, range(len(leaves)))
+
+    def placed(number: int) -> Any:
+        return lanes_first(axis, leaves[number], dims[number])
+
+    # An input and all its tangents have the same lanes, and so has a gradient that is asked for.
+    factors = [dict(enumerate(numbers.inputs)), *numbers.directions]
+    mapped = {place for each in factors for place in each if dims[each[place]] is not None}
+    mapped |= {*range(problem.first_arg), *(wanted or ())}
+    inputs, *directions = [
+        {place: placed(n) if place in mapped else leaves[n] for place, n in each.items()}
+        for each in factors
+    ]
+    saved = None  # it is made again if the lanes do not share the order of their tape
+    if numbers.saved and all(dims[number] is None for number in numbers.saved[1][1:]):
+        report, (rows, *order) = numbers.saved
+        report, rows = jax.tree.map(placed, (report, rows))
+        saved = report, Tape(rows, *[leaves[number] for number in order])
+    cotangent = jax.tree.map(placed, numbers.cotangent)
+    operands = _Operands([*inputs.values()], tuple(directions), cotangent, saved)
+    is_mapped = tuple(place in mapped for place in range(problem.first_arg, len(inputs)))
+    lanes = LaneAxis(axis.name, axis.spmd_name, is_mapped), *problem.lanes
+    is_lazy = options["body"] is None
+    outputs = _bind(primitive, problem._replace(lanes=lanes), wanted, operands, is_lazy)
+    has_tape = primitive is _solve_p and problem.probed is not None
+    common = len(Tape._fields) - 1 if has_tape else 0  # all but its rows
+    return outputs, [0] * (len(outputs) - common) + [None] * common
+
+
+_solve_p = define_primitive(
+    "objmod_solve",
+    run=_run,
+    types=_types,
+    batch=lambda *given, **options: _batch(_solve_p, *given, **options),
+    jvp=_solve_jvp,
+)
+_derivative_p = define_primitive(
+    "objmod_solve_derivative",
+    run=_run,
+    types=_types,
+    batch=lambda *given, **options: _batch(_derivative_p, *given, **options),
+    jvp=_derivative_jvp,
+    transpose=_transpose,
+)
+
+
+def solve(field: Any, inputs: Inputs, checkpoints: int) -> tuple[State, Report]:
+    """Solve for the jaxpr `field`. The states at times that were not reached are meaningless."""
+    inputs = inputs._replace(limits=jax.lax.stop_gradient(inputs.limits))
+    if holds_checks(field):  # checkify cannot look into a primitive, so it gets a solve of its own
+        forward.solve(System(field, (), None), jax.lax.stop_gradient(inputs))
+        unchecked = checkify.checkify(functools.partial(replay, field))
+        traced = jax.make_jaxpr(lambda *x: unchecked(*x)[1])(*input_and_output_types(field)[0])
+        field = constants_as_inputs(traced)
+    operands = _Operands(jax.tree.leaves(inputs))
+    problem = Problem(field, checkpoints)
+    return problem.outputs(_bind(_solve_p, problem, None, operands, is_lazy=True))[:2]

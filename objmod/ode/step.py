@@ -1,0 +1,82 @@
+"""One Runge-Kutta step of one lane, and the values between its ends.
+
+The method is the 5(4) pair of Ch. Tsitouras, "Runge-Kutta pairs of order 5(4) satisfying only the
+first column simplifying assumption" (2011). Its last slope is the first of the next step.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact
+
+State: TypeAlias = list[Inexact[Array, "..."]]
+Time: TypeAlias = Float[Array, ""]
+
+NODES = (0.161, 0.327, 0.9, 0.9800255409045097, 1.0, 1.0)
+# fmt: off
+ROWS = (
+    (0.161,),
+    (-0.008480655492356989, 0.335480655492357),
+    (2.8971530571054935, -6.359448489975075, 4.3622954328695815),
+    (5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525),
+    (5.86145544294642, -12.92096931784711, 8.159367898576159, -0.071584973281401,
+     -0.028269050394068383),
+    (0.09646076681806523, 0.01, 0.4798896504144996, 1.379008574103742, -3.290069515436081,
+     2.324710524099774),
+)
+# The solution of order five less that of order four.
+ERROR = (-0.00178001105222577714, -0.0008164344596567469, 0.007880878010261995,
+         -0.1447110071732629, 0.5823571654525552, -0.45808210592918697, 1 / 66)
+# What lifts the cubic through a step's ends and end slopes to order four.
+BULGE = (-1.0530884977290216, 0.1017, 2.490627285651253, -16.548102889244902, 47.37952196281928,
+         -34.87065786149661, 2.5)
+# fmt: on
+
+
+class Step(NamedTuple):
+    t0: Time
+    t1: Time
+    y0: State
+    y1: State
+    first_slope: State
+    last_slope: State
+    bulge: State
+    error: State
+
+
+def _increments(h: Time, weights: Sequence[float], slopes: Sequence[State]) -> State:
+    def increment(ks: Sequence[Array]) -> Array:
+        return h.astype(ks[0].dtype) * functools.reduce(
+            operator.add, map(operator.mul, weights, ks)
+        )
+
+    return [*map(increment, zip(*slopes, strict=True))]
+
+
+def take_step(
+    slope: Callable[[State, Time], State], y0: State, t0: Time, t1: Time, first_slope: State
+) -> Step:
+    h, slopes, y = t1 - t0, [first_slope], y0
+    for node, row in zip(NODES, ROWS, strict=True):
+        y = [*map(operator.add, y0, _increments(h, row, slopes))]
+        slopes.append(slope(y, t1 if node == 1 else t0 + node * h))
+    bulge, error = _increments(h, BULGE, slopes), _increments(h, ERROR, slopes)
+    return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error)
+
+
+def interpolate(step: Step, t: Time) -> State:
+    """The state at a time within the step, to order four. It is exact at both ends."""
+    length = step.t1 - step.t0
+    is_empty = length == 0
+    fraction = jnp.where(is_empty, 1, (t - step.t0) / jnp.where(is_empty, 1, length))
+    beyond = jnp.where(is_empty, t - step.t1, 0)  # zero, but it gives `t` its derivative
+
+    def value(y0: Array, y1: Array, k0: Array, k1: Array, bulge: Array) -> Array:
+        s, h, rise = fraction.astype(y0.dtype), length.astype(y0.dtype), y1 - y0
+        bend = (1 - s) * (h * k0 - rise) - s * (h * k1 - rise) + s * (1 - s) * bulge
+        return (1 - s) * y0 + s * y1 + s * (1 - s) * bend + beyond.astype(y0.dtype) * k1
+
+    return [*map(value, step.y0, step.y1, step.first_slope, step.last_slope, step.bulge)]
