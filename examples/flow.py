@@ -44,22 +44,30 @@ class Flow(om.Module):
             divergence = sum(pullback(axis)[0] @ axis for axis in jnp.eye(len(z)))
         return velocity, -divergence
 
+    def solve(self, points: Float[Array, "batch dim"], ts: list[int]):
+        """Each point's path and its change of log-density, by a solve of its own; and the stats."""
+
+        def one(x):
+            tolerances = {"rtol": self.tolerance, "atol": self.tolerance}
+            return om.filter_odeint(self.field, (x, 0.0), ts, stats=True, **tolerances)
+
+        return om.filter_vmap(one)(points)
+
     def __call__(
         self, points: Float[Array, "batch dim"]
     ) -> tuple[Float[Array, "batch dim"], Float[Array, " batch"]]:
         """Where each point ends, and how much its log-density changes on the way."""
-
-        def solve(x):
-            zs, changes = om.filter_odeint(
-                self.field, (x, 0.0), [0, 1], rtol=self.tolerance, atol=self.tolerance
-            )
-            return zs[-1], changes[-1]
-
-        return om.filter_vmap(solve)(points)
+        (zs, changes), _ = self.solve(points, [0, 1])
+        return zs[:, -1], changes[:, -1]
 
     def log_density(self, points: Float[Array, "batch dim"]) -> Float[Array, " batch"]:
         z, change = self(points)
         return norm.logpdf(z).sum(-1) - change
+
+    def sample(self, count: int) -> tuple[Float[Array, "count 2"], om.SolveStats]:
+        """New points, by solving from normal noise at time 1 back to time 0."""
+        (zs, _), stats = self.solve(jax.random.normal(self.rng(), (count, 2)), [1, 0])
+        return zs[:, -1], stats
 
 
 def lazy_flow(dim: int, width: int, *, key: PRNGKeyArray) -> Flow:
@@ -78,13 +86,15 @@ def train_step(flow, optimizer, rng, points):
     return loss
 
 
-def plot(points, density, path):
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2, sharex=True, sharey=True)
+def plot(points, density, samples, path):
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, sharex=True, sharey=True)
     left.scatter(*points.T, s=4, color="tab:purple", linewidths=0)
     left.set(title="held-out points", aspect="equal", xlim=(-2.5, 2.5), ylim=(-2.2, 2.2))
-    right.imshow(density, extent=(-EXTENT, EXTENT) * 2, origin="lower", cmap="magma")
-    right.set(title="learned density", xticks=[], yticks=[])
+    middle.imshow(density, extent=(-EXTENT, EXTENT) * 2, origin="lower", cmap="magma")
+    middle.set(title="learned density", xticks=[], yticks=[])
+    right.scatter(*samples.T, s=4, color="tab:orange", linewidths=0)
+    right.set(title="samples, by solving backwards", aspect="equal")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
     print(f"saved {path}")
@@ -119,7 +129,12 @@ def main(argv=None):
     gaussian = float(multivariate_normal.logpdf(held_out, train.mean(0), jnp.cov(train.T)).mean())
     print(f"the density integrates to {mass:.4f}")
     print(f"held-out log-likelihood: flow {likelihood:.3f}, fitted Gaussian {gaussian:.3f}")
-    plot(held_out, density, args.out / "flow.png")
+    samples, stats = om.filter_jit(flow.sample)(len(held_out))
+    evaluations = stats.evaluations
+    print(
+        f"evaluations per solve: {evaluations.mean():.0f} on average, {evaluations.max()} at most"
+    )
+    plot(held_out, density, samples, args.out / "flow.png")
     return mass, likelihood, gaussian
 
 

@@ -1,5 +1,7 @@
 """The continuous normalizing flow of the examples: vjp and a draw, in a solver, under vmap."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +76,13 @@ def test_probes_are_independent_between_points_and_between_calls():
     np.testing.assert_array_equal(probe_products(run(linear_flow())[1]), first)
 
 
+def test_samples_are_noise_carried_backwards():
+    flow = linear_flow().eval()
+    samples, stats = om.filter_jit(flow.sample)(5)
+    assert_close(samples, jax.random.normal(om.Rng(key())(), (5, 2)) @ expm(-W), 1e-4)
+    assert stats.ok.tolist() == [True] * 5
+
+
 def test_a_dry_run_builds_the_lazy_first_layer_and_draws_no_probe():
     first = nn.LazyLinear(2, key=key(1))
     flow = example.Flow(nn.Sequential(first, jnp.tanh), om.Rng(key()))
@@ -84,8 +93,9 @@ def test_a_dry_run_builds_the_lazy_first_layer_and_draws_no_probe():
     np.testing.assert_array_equal(plain(flow.rng()), plain(om.Rng(key())()))
 
 
-def test_the_lazy_flow_learns_a_density_that_beats_a_gaussian(tmp_path):
+def test_the_lazy_flow_learns_a_density_that_beats_a_gaussian(tmp_path, capsys):
     mass, likelihood, gaussian = example.main(["--quick", "--out", str(tmp_path)])
     assert mass == pytest.approx(1, abs=0.02)
     assert likelihood > gaussian
+    assert re.search(r"evaluations per solve: \d+ on average", capsys.readouterr().out)
     assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
