@@ -109,12 +109,18 @@ class Eager:
 
     def stage(self, fn, *args):
         """A run that leaves nothing behind, but that the streams were drawn from."""
-        saved, structure = self.save(), picture(self.roots)[0]
-        links = [unit.links() for unit in walk(self.roots)]
-        fn(*args)
-        if (picture(self.roots)[0], [u.links() for u in walk(self.roots)]) != (structure, links):
+        with self.undone():
+            structure, links = picture(self.roots)[0], [u.links() for u in walk(self.roots)]
+            fn(*args)
+            now = picture(self.roots)[0], [unit.links() for unit in walk(self.roots)]
+        if now != (structure, links):
             raise Illegal("a loop or a branch changes the structure")
-        drawn = [stream for stream in self.streams() if stream.was_drawn_from]
+
+    @contextlib.contextmanager
+    def undone(self):
+        saved, streams = self.save(), self.streams()
+        yield
+        drawn = [stream for stream in streams if stream.was_drawn_from]
         self.restore(saved)
         for stream in drawn:
             stream.was_drawn_from = True
@@ -164,6 +170,17 @@ class Eager:
             carry, ys[index] = fn(carry, xs[index])
         return carry, ys
 
+    @_atomic
+    def filter_odeint(self, fn, y0, ts, writes):
+        """By the midpoint rule, which is exact for a slope that is linear in the time."""
+        kept = contextlib.nullcontext() if writes == "once" else self.undone()
+        with self.streams_of_lane(self.streams(), None), kept:
+            before = picture(self.roots)[:2]
+            slopes = fn(y0, 0.5)
+            if writes == "raise" and picture(self.roots)[:2] != before:
+                raise Illegal("a vector field writes")
+        return [[y, y + slope] for y, slope in zip(y0, slopes, strict=True)]
+
     def filter_vmap(self, fn, in_axes, rng):
         return lambda unit, xs: self.in_lanes(fn, unit, xs, rng)
 
@@ -184,11 +201,14 @@ class Eager:
 
     @contextlib.contextmanager
     def streams_of_lane(self, streams, lane):
-        """A lane has `Rng(fold_in(rng(), lane))`; a stream that it never draws from stays put."""
+        """A lane has `Rng(fold_in(rng(), lane))`; a stream that it never draws from stays put.
+
+        A solve, for which `lane` is `None`, has `Rng(rng())`.
+        """
         untouched = [dict(vars(stream)) for stream in streams]
         advanced = []
         for stream in streams:
-            own = Stream(jax.random.fold_in(stream(), lane))
+            own = Stream(stream() if lane is None else jax.random.fold_in(stream(), lane))
             advanced.append(dict(vars(stream)))
             vars(stream).update(vars(own))
         yield

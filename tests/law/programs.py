@@ -62,6 +62,11 @@ TRANSFORMS = {
     "jacfwd": "dm, dx = om.filter_jacfwd({f}, (0, 1))({u}, x)\n" + GRADIENT,
     "jvp": "x, dx = om.filter_jvp({f}, ({u}, x), (None, 0.5))\nx = squash(x + dx)",
     "hessian": "x = squash(x + om.filter_hessian({f}, 1)({u}, x))",
+    # The first part of the state stands still, so the second is a polynomial, and solved exactly.
+    "odeint": (
+        "def field(y, t, u={u}):\n    return 0.0, 2 * t * {f}(u, y[0])\n"
+        "x = om.filter_odeint(field, (x, x / 3), [0, 1], writes={writes})[1][-1]"
+    ),
 }
 JITS = {"jit", "jit of a method", "donating jit"}
 BY_DATA = {"cond", "switch", "while_loop"}
@@ -69,6 +74,7 @@ STAGED = BY_DATA | {name for name in TRANSFORMS if name.startswith(("scan", "for
 MAPS = {"vmap", "vmap over a stack"}
 OF_PARAMETERS = {"grad", "vjp", "jacrev", "jacfwd"}
 REVERSE_MODE = {"grad", "vjp", "jacrev", "hessian"}
+WRITES = ["once", "once", "discard", "discard", "raise"]
 NAMES = [*TRANSFORMS, "jit", "jit", "jit", "grad", "vmap"]
 
 
@@ -77,7 +83,8 @@ class Program:
     """`make(*units)` in `source` gives the calls to make, in order.
 
     `may_raise` holds a phrase of each error that the program risks, but that the reference cannot
-    foresee: it knows neither by which route a unit was reached, nor which values JAX batches.
+    foresee: it knows neither by which route a unit was reached, nor which values JAX batches,
+    and it sees no write that leaves a value as it was.
     """
 
     source: str
@@ -144,8 +151,12 @@ class Writer:
         return name, ""
 
     def transform(self, around, name=None):
-        excluded = "while_loop" if REVERSE_MODE & {*around} else None  # as in JAX
-        name = name or self.pick([name for name in NAMES if name != excluded])
+        excluded = {"while_loop"} if REVERSE_MODE & {*around} else set()  # as in JAX
+        if "odeint" in around:  # these nestings take long to compile; tests/ode has one of each
+            excluded |= {"odeint", "hessian"}
+        elif "hessian" in around:
+            excluded.add("odeint")
+        name = name or self.pick([name for name in NAMES if name not in excluded])
         template, inside = TRANSFORMS[name], (*around, name)
         f, definitions = self.function(inside)
         jit = f"om.filter_jit({f})"
@@ -163,7 +174,10 @@ class Writer:
         choices = {
             "flag": f"reverse={self.one_in(3)}",
             "rng": repr(self.pick(["split", "split", "same"])),
+            "writes": repr(self.pick(WRITES)) if name == "odeint" else None,
         }
+        if choices["writes"] == repr("raise"):
+            self.may_raise.add("in the vector field")
         unit, stack = self.unit(around, True), f"stacks[{len(around)}]"
         call = template.format(f=f, g=g, jit=jit, u=unit, stack=stack, **choices)
         if "raise Boom" in "".join([definitions, *self.long_lived]) and self.one_in(2):

@@ -3,6 +3,7 @@
 Set OBJMOD_PROGRAMS to run more of them.
 """
 
+import collections
 import os
 from types import MethodType, SimpleNamespace
 
@@ -19,6 +20,7 @@ from tests.law.graphs import LANES, Unit, build, graph_plans, picture
 from tests.law.programs import programs
 
 BATCH = 100
+LEAST_SHARE = 0.75
 BATCHES = int(os.environ.get("OBJMOD_PROGRAMS", 200)) // BATCH
 
 
@@ -96,12 +98,12 @@ def check(plans, program):
         else:
             assert_close(float(found), expected)
         assert_same_state(units, stacks, plain_units, plain_stacks)
-    hypothesis.event(ending)
+    return ending
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_programs_do_what_eager_python_does(batch):
-    sources, failures = set(), []
+    sources, failures, endings = set(), [], collections.Counter()
 
     @hypothesis.seed(batch)
     @hypothesis.settings(
@@ -118,8 +120,10 @@ def test_programs_do_what_eager_python_does(batch):
         sources.add(program.source)
         failures.append(program)
         with jax.enable_x64(True):  # tight comparisons, and no predicate flips by rounding
-            check(plans, program)
+            endings[check(plans, program)] += 1
         failures.pop()
 
     run()
     jax.clear_caches()
+    # A refusal is always allowed, so without this the programs could pass and compare nothing.
+    assert endings["ran to the end"] >= LEAST_SHARE * BATCH, endings
