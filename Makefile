@@ -9,7 +9,7 @@ run: $(VENV)/has-examples
 	$(BIN)/python examples/neural_ode_ensemble.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 
 test-pytorch: $(VENV)/has-test $(VENV)/has-torch
 	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/pytorch $(ARGS)

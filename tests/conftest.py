@@ -1,4 +1,5 @@
 import gc
+import os
 
 import jax
 import pytest
@@ -6,6 +7,12 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' programs are tiny, so nearly all of their time is compilation.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+
+LEAK_CHECKED = (
+    *("tests/core/", "tests/lifting/", "tests/transforms/", "tests/ode/"),
+    *("tests/nn/test_ode.py", "tests/examples/test_flow.py"),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -15,8 +22,16 @@ def _small_heap():
     gc.freeze()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--check-leaks", action="store_true", help=f"in {', '.join(LEAK_CHECKED)}")
+
+
 @pytest.fixture(autouse=True)
 def _leak_checker(request):
+    is_listed = request.node.nodeid.startswith(LEAK_CHECKED)
+    is_wanted = jax.config.jax_check_tracer_leaks or (
+        is_listed and request.config.getoption("--check-leaks")
+    )
     is_marked = request.node.get_closest_marker("leaks_by_itself") is not None
-    with jax.check_tracer_leaks(jax.config.jax_check_tracer_leaks and not is_marked):
+    with jax.check_tracer_leaks(is_wanted and not is_marked):
         yield
