@@ -19,7 +19,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _NOTE = "Raised in the module at "
-_MACHINERY = ("objmod.core.", "objmod.lifting.", "objmod.transforms.")
+_MACHINERY = ("objmod.core.", "objmod.lifting.", "objmod.transforms.", "objmod.ode.")
 _GLUE = (*_MACHINERY, "jax.", "contextlib")
 
 

@@ -128,8 +128,8 @@ def filter_odeint(
 
     Example:
         >>> ys = om.filter_odeint(lambda y, t: -y, 1.0, [0, 1, 2], rtol=1e-5, atol=1e-5)
-        >>> print(ys.round(3))
-        [1.    0.368 0.135]
+        >>> print(*[f"{y:.3f}" for y in ys])
+        1.000 0.368 0.135
     """
     options.check_options(mxstep, hmax, checkpoints, writes, throw, solver, **diffrax_options)
     options.check_tolerances(rtol, atol)
