@@ -153,7 +153,7 @@ def _flatten(module: Node) -> tuple[Iterable[Any], _Meta]:
         else:
             children.append(shown)
     names = tuple(name for name in fields if name != MARKS)
-    if marks.frozen or marks.kind:
+    if marks.frozen or marks.kind or marks.specs:
         statics.append(dataclasses.replace(marks, places=frozenset()))
     return children, _Meta(names, tuple(patterns), tuple(statics), tied)
 

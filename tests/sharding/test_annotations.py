@@ -91,6 +91,8 @@ ROUTES = {
     "pickle": lambda model: pickle.loads(pickle.dumps(model)),
     "frozen": om.freeze,
     "unfrozen": lambda model: om.unfreeze(om.freeze(model)),
+    "tree map": lambda model: jax.tree.map(jnp.negative, model),
+    "plain jit": jax.jit(lambda model: model),
     "jit": om.filter_jit(om.clone),
     "abstract": lambda _: om.filter_eval_shape(Dense),
     "gradient": om.filter_grad(lambda model: model.gain),
