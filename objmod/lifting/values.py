@@ -48,7 +48,7 @@ def vary_with(tree: Any, predicate_type: Any) -> Any:
 
 def conform(array: Any, aval: Any) -> Any:
     """`array` with the dtype and the varying axes of `aval`."""
-    if array.dtype != aval.dtype:
+    if jax.typeof(array).dtype != aval.dtype:  # a jaxpr's constant may be a Python bool
         array = jax.lax.convert_element_type(array, aval.dtype)
     return vary(array, varying_axes(aval))
 

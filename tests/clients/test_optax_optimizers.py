@@ -93,10 +93,7 @@ def test_the_table_has_both_packages():
 
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam.*:DeprecationWarning")
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name in SHORT or not IS_SHORT])
-def test_eager_steps_and_a_loop_match_plain_optax(name, request):
-    if name == "dog" or name.startswith("optimistic"):
-        reason = "a loop cannot yet write a constant boolean"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AttributeError))
+def test_eager_steps_and_a_loop_match_plain_optax(name):
     tx = make(name)
     expected, state = start(), tx.init(start())
     for _ in range(STEPS):
