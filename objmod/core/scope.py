@@ -79,7 +79,7 @@ class Scope:
         self.aliases: dict[int, Alias] = dict(self.parent.aliases) if self.parent else {}
         self.touched: dict[int, Node] = {}
         # An alias may show a copy of a container, and an edit to that would be lost. So each is
-        # noted here, with its field's name and how it began, and checked when the function ends.
+        # noted here, with an error's message and how it began, and checked when the function ends.
         self.lent: list[tuple[str, Any, Any]] = []
         self.is_replaying = False
 
@@ -144,7 +144,11 @@ class Scope:
         for name, value in open_fields(module, shown).items():
             if any(id(leaf) in alias.originals for leaf in leaves_of(value)):
                 shown[name] = map_leaves(lambda leaf: alias.originals.get(id(leaf), leaf), value)
-                self.lent.append((label(module, name), shown[name], copy_containers(shown[name])))
+                message = (
+                    f"{label(module, name)} belongs to a differentiated or mapped argument, and was"
+                    " edited by a second route, such as a closure.\nEdit it through that argument."
+                )
+                self.lent.append((message, shown[name], copy_containers(shown[name])))
         return shown
 
     def owner(self, module: Node) -> Any:

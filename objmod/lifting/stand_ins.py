@@ -34,9 +34,6 @@ def stand_in(scope: Scope, flat: Flat, replaced: Mapping[int, Any], role: str) -
 
 
 def refuse_edits_through_aliases(scope: Scope) -> None:
-    for field, shown, before in scope.lent:
+    for message, shown, before in scope.lent:
         if not identical(leaves_of(shown), leaves_of(before)):
-            raise StructureError(
-                f"{field} belongs to a differentiated or mapped argument, and was edited by a "
-                "second route, such as a closure.\nEdit it through that argument."
-            )
+            raise StructureError(message)

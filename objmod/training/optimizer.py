@@ -228,8 +228,11 @@ class Optimizer(Module):
     def _lend(self, path: str, settings: dict[str, Any]) -> None:
         """optax's users edit this dict in place. That takes effect or, in a transform, raises."""
         if local.scope is not None:
-            label = f"optax_state's {path} (assign optax_state, or edit optimizer.state)"
-            local.scope.lent.append((label, settings, dict(settings)))
+            message = (
+                f"{path} was edited in what optimizer.optax_state gave, which is a copy inside a "
+                "transform.\nAfter the edit, assign optax_state; or edit optimizer.state instead."
+            )
+            local.scope.lent.append((message, settings, dict(settings)))
         elif current_trace() is EAGER:
             fields = self._objmod_values
             fields["state"] = fields["state"] | {f"{path}.{k}": Lent(settings, k) for k in settings}
