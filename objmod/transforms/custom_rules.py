@@ -103,7 +103,10 @@ def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
             output, residuals = as_tuple(result, 2, "A custom rule", "Return (output, residuals).")
             return _output(output, given), _pack(residuals)
 
-        return _run_rule(forward_rule, unflatten(graph, arrays), take)
+        # The arguments' gradients are summed. If two shared a module, a gradient that the rules
+        # took of both would hold that module's total twice.
+        apart = [unflatten(part.graph, [arrays[i] for i in indices]) for part, indices in parts]
+        return _run_rule(forward_rule, tuple(apart), take)
 
     def backward(residuals: _Packed, cotangent: _Packed) -> Any:
         def take(gradients: Any, _: Any) -> list[Any]:
@@ -185,6 +188,7 @@ def filter_custom_vjp(fn: Callable[P, R]) -> CustomVJP[P, R]:
 
     `bwd` returns a gradient for each argument: a module of the same class for a module, with
     `None` for whatever is zero. Writing to a module, or reaching one by closure, raises.
+    A module that two arguments share reaches `fwd` as a copy in each, and their gradients add up.
 
     Args:
         fn: A function whose arguments can all be given by position.

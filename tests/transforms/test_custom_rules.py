@@ -183,3 +183,16 @@ def test_a_backward_rule_with_the_wrong_result_is_explained(backward, phrase):
     custom.defvjp(lambda *args: (product(*args), None), backward)
     with refused(om.ObjmodError, phrase):
         om.filter_grad(custom)(Gain(), 3.0)
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_a_rule_made_with_filter_vjp_counts_a_module_that_two_arguments_share_once(when):
+    def loss(first, second):
+        return first.value.w + second.value.w**2
+
+    custom = om.filter_custom_vjp(loss)
+    if when == "forward":
+        custom.defvjp(lambda *args: om.filter_vjp(loss, *args), lambda pull, bar: pull(bar))
+    else:
+        custom.defvjp(lambda *a: (loss(*a), a), lambda a, bar: om.filter_vjp(loss, *a)[1](bar))
+    assert om.filter_grad(lambda gain: custom(Box(gain), Box(gain)))(Gain(3)).w == 1 + 2 * 3
