@@ -14,15 +14,7 @@ import pytest
 import objmod as om
 from tests.test_docs import PUBLIC
 
-# TEMPORARY: the names whose docstrings are still being written. Delete this set and its one use.
-UNFINISHED = {
-    "objmod.StaleWarning",
-    *("objmod.Optimizer", "objmod.MovingAverage"),
-    *("objmod.save", "objmod.load", "objmod.shard", "objmod.init_sharded"),
-    *("objmod.metrics.Accuracy", "objmod.metrics.Collection", "objmod.metrics.Mean"),
-}
-
-NAMES = [name for name, value in PUBLIC.items() if callable(value) and name not in UNFINISHED]
+NAMES = [name for name, value in PUBLIC.items() if callable(value)]
 each_name = pytest.mark.parametrize("name", NAMES)
 
 
