@@ -286,3 +286,27 @@ def test_a_primitives_rules_are_given_what_they_expect():
     assert jax.jit(jax.value_and_grad(lambda x: 3 * add.bind(x, two)[0]))(f32(1)) == (9, 3)
     assert jax.vmap(lambda _: add.bind(two, two)[0], axis_name="i")(f32([0, 0])).tolist() == [4, 4]
     assert axes == [("i", None, (None, None))]
+
+
+def test_callbacks_and_rules_can_be_taken_out_of_jaxs_wrappers():
+    def pure(x): ...
+    def debug(x): ...
+    def tangent(factor, primals, tangents): ...
+    def forward(x): ...
+    def backward(residuals, g): ...
+
+    by_jvp, by_vjp = (
+        jax.custom_jvp(lambda _, x: x, nondiff_argnums=[0]),
+        jax.custom_vjp(lambda x: x),
+    )
+    by_jvp.defjvp(tangent)
+    by_vjp.defvjp(forward, backward)
+
+    def fn(x):
+        jax.debug.callback(debug, x)
+        return jax.jit(by_vjp)(by_jvp("static", jax.pure_callback(pure, x, x)))
+
+    callbacks, rules = internals.kept_by(jax.make_jaxpr(fn)(f32(0)))
+    assert all(any(x is wanted for x in callbacks) for wanted in (pure, debug))
+    assert all(any(x is wanted for x in rules) for wanted in (tangent, forward, backward))
+    assert "static" in [x for x in rules if type(x) is str]
