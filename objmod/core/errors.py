@@ -90,7 +90,18 @@ class RecompileWarning(UserWarning):
 
 
 class StaleWarning(UserWarning):
-    """A module was written while a plain JAX transform still holds a trace with its old arrays."""
+    """A module was written while a plain JAX transform still holds a trace with its old arrays.
+
+    Example:
+        >>> import warnings
+        >>> gain = om.Shared(2.0)
+        >>> scale = jax.jit(lambda x: gain.value * x)  # om.filter_jit would see the write
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     before = scale(1.0)
+        ...     gain.value += 1
+        >>> print(before, scale(1.0), caught[0].category.__name__)
+        2.0 2.0 StaleWarning
+    """
 
 
 class SolveError(ObjmodError):

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from objmod.core import stale
 from objmod.core.errors import BadTypeError, BadValueError, FieldError
 from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.kinds import Buffer, Kind, is_kind
@@ -83,6 +84,8 @@ class FieldDescriptor:
             value = (module._objmod_values if scope is None else scope.read(module))[self.name]
         except KeyError:
             return self.set_default(module)
+        if scope is None and (trace := current_trace()) is not EAGER:
+            return stale.read(module, self.name, trace)
         if type(value) is Hidden:
             value.fail()
         return value
@@ -114,6 +117,7 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
         and name in module._objmod_kindless
         and local.scope is None
         and current_trace() is EAGER
+        and not (stale.watched and (id(module), name) in stale.watched)
         and MARKS not in (fields := module._objmod_values)
     ):
         fields[name] = value  # a shortcut, since a mode may be set before each jitted call

@@ -1,7 +1,6 @@
 """Warn when a copy that a plain JAX transform made is written and then dropped."""
 
 import inspect
-import os
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -9,17 +8,16 @@ from typing import Any
 
 from objmod.core.errors import LostUpdateWarning
 from objmod.core.node import Node, label
-
-PACKAGE_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from objmod.core.static import is_library
 
 pending: dict[int, weakref.finalize] = {}
 _warned_traces: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 
 
 def caller() -> tuple[str, int]:
-    """The file and line of the nearest frame outside objmod."""
+    """The file and line of the nearest frame outside objmod, JAX and the libraries on JAX."""
     frame = inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_DIRECTORY):
+    while frame and frame.f_back and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
 

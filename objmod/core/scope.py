@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import jax
 
-from objmod.core import lost_updates
+from objmod.core import lost_updates, stale
 from objmod.core.errors import MutationError, StructureError
 from objmod.core.jax_internals import EAGER, any_escaped, current_trace, staging_trace, under_trace
 from objmod.core.node import MARKS, NO_MARKS, Fields, Home, Node, label, open_fields
@@ -169,9 +169,7 @@ class Scope:
             return module._objmod_values
         if id(module) not in self.overlays:
             parent = self.parent
-            outer = (
-                parent._own_fields(module, self.outer_trace) if parent else module._objmod_values
-            )
+            outer = (parent._own_fields if parent else _unscoped_fields)(module, self.outer_trace)
             with under_trace(self.outer_trace):
                 refuse_escaped_fields(module, outer)
             fields = _copy_fields(module, outer)
@@ -179,6 +177,10 @@ class Scope:
             self.touched[id(module)] = module
             self.track(module, module, fields)
         return self.overlays[id(module)].fields
+
+
+def _unscoped_fields(module: Node, trace: Any) -> Fields:
+    return module._objmod_values if trace is EAGER else stale.read_all(module, trace)
 
 
 def _copy_fields(module: Node, fields: Fields) -> Fields:
@@ -221,8 +223,10 @@ def here(is_copy: bool = False) -> Home:
 
 
 def fields_of(module: Node) -> Fields:
-    scope = local.scope
-    return module._objmod_values if scope is None else scope.read(module)
+    if (scope := local.scope) is not None:
+        return scope.read(module)
+    trace = current_trace()
+    return module._objmod_values if trace is EAGER else stale.read_all(module, trace)
 
 
 def writable_fields(module: Node, name: str) -> Fields:
@@ -237,6 +241,7 @@ def writable_fields(module: Node, name: str) -> Fields:
             module = scope.aliases[id(module)].stand_in
         if trace is scope.owner(module):
             return scope.read(module)
+    stale.forget(trace)
     raise MutationError(
         f"{label(module, name)} was assigned inside a plain JAX transform, which would lose "
         "the update.\nUse the matching objmod transform (om.filter_scan, om.filter_vmap, "
@@ -258,3 +263,9 @@ def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
         replaced.append(fields.get(name))  # kept alive, since a finalizer is Python code
     # Python handles a signal only while it runs Python code, and this line runs none.
     list(itertools.starmap(operator.call, stores))
+    if stale.watched:
+        stale.note_writes(
+            (module, name)
+            for (fields, module, name, new), old in zip(checked, replaced, strict=True)
+            if fields is module._objmod_values and new is not old
+        )

@@ -80,9 +80,12 @@ PLAIN = {
 CACHING = {name: PLAIN[name] for name in ("jit", "scan", "checkpoint")}
 # JAX's caches hold the tracers that a long-lived function captured.
 long_lived = pytest.mark.leaks_by_itself
+# The plain transform is first called outside ours, and that trace does go stale.
+stale_outside = pytest.mark.filterwarnings("ignore::objmod.StaleWarning")
 
 
 @long_lived
+@stale_outside
 def test_a_top_level_body_under_plain_scan_reads_the_new_weight(monkeypatch):
     monkeypatch.setitem(globals(), "MODEL", Gain(2))
 
@@ -102,6 +105,7 @@ def test_a_top_level_body_under_plain_scan_reads_the_new_weight(monkeypatch):
 
 @long_lived
 @each(PLAIN, "plain")
+@stale_outside
 def test_a_cached_plain_transform_is_never_stale_inside_jit(plain):
     gain = Gain(2)
     inner = plain(lambda x: gain(x))
@@ -121,6 +125,7 @@ def test_a_cached_plain_transform_is_never_stale_inside_jit(plain):
 @long_lived
 @each(CACHING, "plain")
 @each(MAIN)
+@stale_outside
 def test_a_cached_plain_transform_is_never_stale_inside_any_of_ours(run, plain):
     pair = Pair(Gain(2), 1)
     inner = plain(lambda x: pair.left(x) * pair.right)
@@ -159,6 +164,7 @@ def test_a_cached_plain_transform_sees_each_step_of_our_loop(plain):
 
 
 @long_lived
+@stale_outside
 def test_a_cached_jit_of_a_bound_method_is_not_stale():
     gain = Gain(2)
     jitted = jax.jit(gain.__call__)
