@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pkgutil
+import threading
 import weakref
 from collections.abc import Callable
 from types import FunctionType
@@ -59,7 +60,7 @@ def new_module(cls: type[Node]) -> Node:
     return blank(cls, here())
 
 
-def same_module(module: Node) -> Node:
+def same_module(module: Node, *_: Any) -> Node:
     return module
 
 
@@ -80,9 +81,54 @@ def _with_later_fields(module: Node, fields: Fields) -> Fields:
     return {name: merged[name] for name in declared if name in merged} | merged if added else fields
 
 
+class _Later:
+    """Is pickled as what `make()` gives when the pickler reaches it: a list or a dict."""
+
+    def __init__(self, make: Callable[[], Any]):
+        self.make = make
+
+    def __reduce__(self) -> Any:
+        made = self.make()
+        return type(made), (made,)
+
+
+class _Written:
+    """The ids of the modules whose fields one pickler has written, which it need not write again.
+
+    No pickler says which it is, but each reduces an object once. So if this is reduced a second
+    time, another pickler has met it, and it is of no more use.
+    """
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+        self.picklers = 0
+
+    def __reduce__(self) -> Any:
+        self.picklers += 1
+        return tuple, ()
+
+
+class _Latest(threading.local):
+    written: Callable[[], _Written | None] = type(None)  # weak, so that it ends with its pickler
+
+
+_latest = _Latest()
+
+
 def reduce(root: Node) -> Any:
-    contents = [(_shell(module), _in_shells(module)) for module in flatten(root).modules]
-    return same_module, (_shell(root),), contents, None, None, fill_modules
+    written = _latest.written()
+    if written is None or written.picklers != 1:
+        written = _Written()
+        _latest.written = weakref.ref(written)
+
+    def contents() -> list[Any]:
+        done = written.ids if written.picklers == 1 else set()
+        modules = flatten(root, keep=lambda module: id(module) in done).modules
+        # They count as written only at the end, since an opaque field may need them whole to load.
+        end = _Later(lambda: done.update(map(id, modules)) or {})
+        return [*[(_shell(module), _in_shells(module)) for module in modules], (_shell(root), end)]
+
+    return same_module, (_shell(root), written), _Later(contents), None, None, fill_modules
 
 
 def _in_shells(module: Node) -> Fields:

@@ -7,6 +7,7 @@ position afterwards.
 
 import dataclasses
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ import jax.tree_util as jtu
 
 from objmod.core import lost_updates
 from objmod.core.graph import policy_for
+from objmod.core.jax_internals import notes_of_walk
 from objmod.core.messages import cannot_hold
 from objmod.core.node import MARKS, NO_MARKS, Node, blank, label
 from objmod.core.scope import Hidden, fields_of, here
 from objmod.core.static import Identity, Keyed, Policy, Refused, fingerprint
-from objmod.core.ties import Tie, relink, untie
+from objmod.core.ties import Tie, relink, tied_fields
 from objmod.core.tree import (
     Form,
     array_types,
@@ -127,14 +129,17 @@ def _meta_of_arrays(*names: str) -> _Meta:
     return _Meta(names, (PLACE,) * len(names))
 
 
-def _flatten(module: Node) -> tuple[Iterable[Any], _Meta]:
+def _flatten(module: Node, depth: int = 0) -> tuple[Iterable[Any], _Meta]:
+    """`depth` is the number of our own frames between JAX's walk and this one."""
     fields = fields_of(module)
     if lost_updates.pending:
         lost_updates.note_handed_on([module])
     values = fields.values()
     if array_types.issuperset(map(type, values)) and not module._objmod_opaque:
         return values, _meta_of_arrays(*fields)
-    fields, tied = untie(module)
+    # Without notes, each module would search all that is below it for ties again.
+    tied = tied_fields(module, notes_of_walk(sys._getframe(depth).f_back))
+    fields = fields | tied
     marks, policy = fields.get(MARKS, NO_MARKS), policy_for(fields)
     children, patterns, statics = [], [], []
     for name, value in fields.items():
@@ -155,11 +160,11 @@ def _flatten(module: Node) -> tuple[Iterable[Any], _Meta]:
     names = tuple(name for name in fields if name != MARKS)
     if marks.frozen or marks.kind or marks.specs:
         statics.append(dataclasses.replace(marks, places=frozenset()))
-    return children, _Meta(names, tuple(patterns), tuple(statics), tied)
+    return children, _Meta(names, tuple(patterns), tuple(statics), bool(tied))
 
 
 def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Any]:
-    children, meta = _flatten(module)
+    children, meta = _flatten(module, 1)
     pairs = zip(meta.names, meta.patterns, strict=True)
     names = [name for name, pattern in pairs if pattern is not STATIC]
     return list(zip(map(jtu.GetAttrKey, names), children, strict=True)), meta
