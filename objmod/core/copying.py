@@ -82,14 +82,13 @@ def _with_later_fields(module: Node, fields: Fields) -> Fields:
 
 
 class _Later:
-    """Is pickled as what `make()` gives when the pickler reaches it: a list or a dict."""
+    """Calls `make()` when the pickler reaches it, and loads as the first item of that tuple."""
 
     def __init__(self, make: Callable[[], Any]):
         self.make = make
 
     def __reduce__(self) -> Any:
-        made = self.make()
-        return type(made), (made,)
+        return same_module, self.make()
 
 
 class _Written:
@@ -121,12 +120,12 @@ def reduce(root: Node) -> Any:
         written = _Written()
         _latest.written = weakref.ref(written)
 
-    def contents() -> list[Any]:
+    def contents() -> tuple[list[Any], _Later]:
         done = written.ids if written.picklers == 1 else set()
         modules = flatten(root, keep=lambda module: id(module) in done).modules
         # They count as written only at the end, since an opaque field may need them whole to load.
-        end = _Later(lambda: done.update(map(id, modules)) or {})
-        return [*[(_shell(module), _in_shells(module)) for module in modules], (_shell(root), end)]
+        end = _Later(lambda: (done.update(map(id, modules)),))
+        return [(_shell(module), _in_shells(module)) for module in modules], end
 
     return same_module, (_shell(root), written), _Later(contents), None, None, fill_modules
 

@@ -6,7 +6,6 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import pytest
 
 import objmod as om
 from tests.models import Box, Gain, f32, refused
