@@ -88,21 +88,34 @@ def write(path: os.PathLike[str], arrays: Mapping[str, Any], metadata: Mapping[s
         )
         for name, buffer in buffers.items()
     }
-    with concurrent.futures.ThreadPoolExecutor() as pool:  # zlib lets other threads run
-        checksums = dict(zip(buffers, pool.map(_checksum, buffers.values()), strict=True))
     ours = {
         _VERSION_FIELD: str(VERSION),
         _KEYS_FIELD: json.dumps(impls),
-        _CHECKSUMS_FIELD: json.dumps(checksums),
+        _CHECKSUMS_FIELD: json.dumps(dict.fromkeys(buffers, "0" * 8)),  # room for the real ones
     }
-    safetensors.serialize_file(specs, path, {**metadata, **ours})
-    with open(path, "rb") as file:
-        length, limit = int.from_bytes(file.read(8), "little"), header_limit(len(arrays))
+    # The checksums are computed while the disk is busy, and so add little time.
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        safetensors.serialize_file(specs, path, {**metadata, **ours})
+        checksums = pool.map(_checksum, buffers.values())
+        with open(path, "r+b") as file:
+            if hasattr(os, "fdatasync"):
+                os.fdatasync(file.fileno())
+            _fill_in(file, dict(zip(buffers, checksums, strict=True)))
+
+
+def _fill_in(file: BinaryIO, checksums: dict[str, str]) -> None:
+    length, limit = int.from_bytes(file.read(8), "little"), header_limit(len(checksums))
     if length > limit:
         raise refusal(
             f"om.save made a header of {length:,} bytes, and om.load reads up to {limit:,}",
             "Keep large metadata in a file of its own",
         )
+    header = json.loads(file.read(length))
+    header[_METADATA][_CHECKSUMS_FIELD] = json.dumps(checksums)
+    # The shortest JSON for the same content, so it fits where safetensors' own stood.
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    file.seek(8)
+    file.write(text.ljust(length))
 
 
 def _checksum(buffer: np.ndarray) -> str:

@@ -225,6 +225,7 @@ def test_a_flag_stored_as_255_is_true(path):
 
 def test_metadata_is_kept_beside_ours(path):
     given = {"step": "12", "é": "line\nbreak", "format": "pt"}
+    given["awkward"] = "".join(map(chr, [*range(256), 0x2028, 0x1F600]))
     om.save(path, Gain(3), metadata=given)
     with safetensors.safe_open(path, "np") as file:
         assert {k: x for k, x in file.metadata().items() if not k.startswith("objmod.")} == given
