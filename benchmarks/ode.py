@@ -90,7 +90,7 @@ def picture() -> None:
     axes = figure.subplots()
     for name in dict.fromkeys(name for name, _ in solves):
         times = [1e3 * seconds * found[str((name, tolerance))] for tolerance in tolerances]
-        errors = [error_of(solves[name, tolerance]) for tolerance in tolerances]
+        errors = [error_of(jobs[str((name, tolerance))]()[1]) for tolerance in tolerances]
         axes.semilogy(times, errors, "o-", label=name)
         for tolerance, *point in zip(tolerances, times, errors, strict=True):
             axes.annotate(f"{tolerance:.0e}", point, (6, 3), textcoords="offset points", size=8)

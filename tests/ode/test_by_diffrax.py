@@ -64,10 +64,15 @@ def test_an_event_has_a_threshold_that_can_be_learned():
 
 
 def test_an_eager_event_sees_an_edit():
-    model = Cooling(Gain(-2), f32(0.5))
-    first = model()[0]
-    model.threshold = f32(0.1)
-    assert_near((first, model()[0]), (np.log(4) / 2, np.log(20) / 2), 1e-4)
+    def end():
+        options = {"solver": diffrax.Euler(), "dt0": 1.0, "event": event, "stats": True}
+        return solve(lambda y, t: 1.0, 0.0, [0, 9], **options)[1].solution.ts[-1]
+
+    limit = om.Shared(2.5)
+    event = diffrax.Event(lambda t, y, args, **_: y > limit.value)
+    first = end()
+    limit.value = f32(4.5)
+    assert (first, end()) == (3, 5)
 
 
 def test_the_backsolve_adjoint_with_fixed_noise_and_one_write():
