@@ -5,30 +5,23 @@ whatever it compares by identity, so a cache of fingerprints keeps no module ali
 """
 
 import dataclasses
-import dis
 import enum
 import functools
 import logging
 import numbers
-import sys
 import weakref
-from collections.abc import Hashable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Hashable
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
+from objmod.core.names import is_installed, is_library, names_in
 from objmod.core.node import Marks, Node
+from objmod.core.routes import CONTAINERS, UNBOUND, Reach, Walk, is_data, is_function, read_keys
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, type(...), Marks})
-UNBOUND = object()
-_LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {
-    *("jax", "jaxlib", "numpy", "scipy", "ml_dtypes"),
-    *("objmod", "equinox", "jaxtyping", "optax", "diffrax", "optimistix"),
-}
-# A longer container in a closure is data, not a setting, and too slow to compare on each call.
-_LONGEST_COMPARED = 1000
 _CHANGEABLE = (
     "which could change without objmod seeing it. Use a frozen dataclass, a tuple or an "
     "om.Module, or declare the field with om.field(opaque=True)"
@@ -41,10 +34,9 @@ class Policy(enum.Enum):
     ARGUMENT = "Accept anything. Compare by content where that is known, or else by identity."
     STORED = "Likewise, but raise `Refused` for what a module may not hold."
     SHALLOW = "As for an argument, but do not look inside callables."
-    IDENTITY = "Compare everything by identity."
 
 
-ARGUMENT, STORED, SHALLOW, IDENTITY = Policy
+ARGUMENT, STORED, SHALLOW = Policy
 
 
 class Refused(Exception):
@@ -81,10 +73,6 @@ class Keyed:
     value: Any = dataclasses.field(compare=False)
 
 
-def is_library(module_name: Any) -> bool:
-    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
-
-
 def cell_value(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -92,32 +80,18 @@ def cell_value(cell: CellType) -> Any:
         return UNBOUND
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-@functools.lru_cache(maxsize=4096)
-def global_names(code: CodeType) -> tuple[str, ...]:
-    """The globals that `code`, or a function written inside it, reads."""
-    steps = (step for inner in codes_in(code) for step in dis.get_instructions(inner))
-    return tuple({step.argval: None for step in steps if step.opname == "LOAD_GLOBAL"})
-
-
 def fingerprint(value: Any, policy: Policy = ARGUMENT) -> Hashable:
-    if policy is IDENTITY or (policy is SHALLOW and callable(value)):
+    if policy is SHALLOW and callable(value):
         return Identity(value)
     if type(value) in ATOMS:
         return type(value), value
     if policy is STORED:
         _refuse_changeable(value)
-    return _by_content(value, policy is STORED, ())
+    return _by_content(value, policy, ())
 
 
-def _by_content(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
-    cls = type(value)
+def _by_content(value: Any, policy: Policy, parents: tuple[int, ...]) -> Hashable:
+    cls, stored = type(value), policy is STORED
     if cls in ATOMS:
         return cls, value
     if isinstance(value, float | complex | np.inexact):
@@ -131,27 +105,35 @@ def _by_content(value: Any, stored: bool, parents: tuple[int, ...]) -> Hashable:
     if id(value) in parents:
         return parents.index(id(value))
     tag, parts = _parts(value, stored)
+    if policy is not SHALLOW and is_users_function(value):
+        tag = tag, _surroundings(value)
     parents += (id(value),)
     if stored and callable(value):  # `jax.jit(layer)` and its like may hide a module
-        _by_content(getattr(value, "__wrapped__", None), stored, parents)
-    return tag, *[_by_content(part, stored, parents) for part in parts]
+        _by_content(getattr(value, "__wrapped__", None), policy, parents)
+    return tag, *[_by_content(part, policy, parents) for part in parts]
 
 
 def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
     """A fingerprint of the value itself, and the values inside it that also count."""
     cls = type(value)
     if cls is FunctionType:
-        parts = [value.__defaults__, value.__kwdefaults__]
+        parts = [value.__defaults__, tuple((value.__kwdefaults__ or {}).items())]
         parts += map(cell_value, value.__closure__ or ())
-        if stored and not is_library(value.__globals__.get("__name__")):
-            named = map(value.__globals__.get, global_names(value.__code__))
+        if is_library(value.__globals__.get("__name__")):
+            # optax's schedules turn their own ints into floats when they are first called.
+            rebound = names_in(value.__code__).rebound if value.__closure__ else ()
+            for index, name in enumerate(value.__code__.co_freevars, 2):
+                if name in rebound and type(parts[index]) is int:
+                    parts[index] = float(parts[index])
+        elif stored:
+            named = map(value.__globals__.get, names_in(value.__code__).globals)
             parts += [found for found in named if isinstance(found, Node)]
         return (value.__code__, id(value.__globals__)), parts
     if isinstance(value, MethodType):  # a module's method is one only by `isinstance`
         return cls, [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return cls, [value.func, value.args, value.keywords]
-    if isinstance(value, tuple | list | dict) and len(value) <= _LONGEST_COMPARED:
+    if isinstance(value, tuple | list | dict) and not is_data(value):
         return cls, [*value, *value.values()] if isinstance(value, dict) else list(value)
     if isinstance(value, slice):  # not hashable before Python 3.12
         return cls, [value.start, value.stop, value.step]
@@ -161,7 +143,44 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
         return cls, _field_values(value)
     if _is_hashed_by_value(value):
         return (cls, value), []
+    if str(cls.__module__).startswith("optax.") and hasattr(value, "__dict__"):
+        return cls, [vars(value)]  # it wraps some schedules and transformations in plain objects
     return Identity(value), []
+
+
+def is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and not is_installed(value.__globals__.get("__name__"))
+
+
+def surface(value: Any) -> Hashable:
+    """A fingerprint of `value` apart from what a walk finds inside it."""
+    if is_function(value):
+        return value.__code__, id(value.__globals__)
+    if issubclass(cls := type(value), CONTAINERS):
+        return Identity(value) if is_data(value) else cls
+    is_wrapper = is_library(cls.__module__) and hasattr(value, "_fn")  # a transform of ours
+    if is_wrapper or isinstance(value, MethodType | functools.partial):
+        return cls
+    return _by_content(value, SHALLOW, ())
+
+
+def _surroundings(function: Any) -> Hashable:
+    """A fingerprint of all that a function names: its globals, its helpers' too."""
+    walk = Walk([function], Reach.READ)
+    return tuple(
+        (holder, key, value if read is read_keys else surface(value), walk.first.get(id(value)))
+        for holder, read, key, value in walk.links
+    )
+
+
+def mutable_parts(value: Any) -> list[Any]:
+    """The containers and the rebound variables in the closures of the user's code in `value`."""
+    found = []
+    for function in filter(is_users_function, parts_within(value)):
+        found += [x for x in parts_within(function) if isinstance(x, list | dict)]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        found += [cell for name, cell in cells if name in names_in(function.__code__).rebound]
+    return found
 
 
 def parts_within(value: Any) -> list[Any]:
@@ -176,13 +195,13 @@ def parts_within(value: Any) -> list[Any]:
 
 
 def changeable_within(value: Any) -> list[Any]:
-    """The closure cells, lists and dicts that could change the fingerprint of `value`."""
+    """The functions, cells, lists and dicts that could change the fingerprint of `value`."""
     found: list[Any] = []
     for part in () if type(value) in ATOMS else parts_within(value):
-        if isinstance(part, list | dict) and len(part) <= _LONGEST_COMPARED:
+        if isinstance(part, list | dict) and not is_data(part):
             found.append(part)
         elif type(part) is FunctionType and not is_library(part.__globals__.get("__name__")):
-            found += part.__closure__ or ()
+            found += [*(part.__closure__ or ()), *filter(is_users_function, [part])]
     return found
 
 

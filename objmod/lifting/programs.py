@@ -15,10 +15,17 @@ from typing import Any, TypeAlias
 import jax
 
 from objmod.core.graph import flatten_unchecked
-from objmod.core.jax_internals import EAGER, current_trace, jaxpr_fingerprint, replay, staging_trace
+from objmod.core.jax_internals import (
+    EAGER,
+    current_trace,
+    jaxpr_fingerprint,
+    kept_by,
+    replay,
+    staging_trace,
+)
+from objmod.core.routes import Reach, Walk
 from objmod.core.slots import Slot, SlotId, write_slots
-from objmod.core.static import IDENTITY
-from objmod.core.tree import Leaves
+from objmod.core.static import Identity, fingerprint, mutable_parts
 from objmod.lifting.staging import StagedCall
 
 Environment: TypeAlias = dict[int, Any]
@@ -39,26 +46,26 @@ class Program:
 
 
 class Linked:
-    """Programs for `stages`, traced from the functions `fns` on `arguments`."""
+    """Programs for `stages`."""
 
-    def __init__(self, stages: Sequence[StagedCall], fns: Any, arguments: Any):
+    def __init__(self, stages: Sequence[StagedCall], *_: Any):
         self._is_staging = staging_trace(current_trace()) is not None
         self.env: Environment = {}
         self.slots: dict[int, Slot] = {}
         self._numbers: dict[SlotId | int, int] = {}
-        self.programs = tuple(self._link(staged, fns, arguments) for staged in stages)
+        self.programs = tuple(map(self._link, stages))
         self.written = tuple(sorted({n for program in self.programs for n in program.writes}))
 
     def _number(self, source: SlotId | int) -> int:
         return self._numbers.setdefault(source, len(self._numbers))
 
-    def _link(self, staged: StagedCall, fns: Any, arguments: Any) -> Program:
+    def _link(self, staged: StagedCall) -> Program:
         inputs = [self._number(slot.id) for slot in staged.reads]
         inputs += [self._number(len(self._numbers)) for _ in staged.constants]
         self.env |= zip(inputs, staged.values + staged.constants, strict=True)
         writes = tuple(self._number(slot.id) for slot in staged.outcome.updated)
         self.slots |= zip(writes, staged.outcome.updated, strict=True)
-        same = None if self._is_staging else _fingerprint(staged, fns, arguments)
+        same = None if self._is_staging else _fingerprint(staged.jaxpr)
         return Program(staged.jaxpr, tuple(inputs), writes, same)
 
     def commit(self, written: Environment) -> None:
@@ -76,13 +83,13 @@ def _compiled(policy: Callable[..., Any], programs: Any, options: Hashable) -> C
     return jax.jit(functools.partial(policy, programs, options))
 
 
-def _fingerprint(staged: StagedCall, fns: Any, arguments: Any) -> Hashable:
-    operations, with_functions = jaxpr_fingerprint(staged.jaxpr)
+def _fingerprint(jaxpr: Any) -> Hashable:
+    """Equal for equal operations, callbacks and rules, whose mutable parts are the same."""
+    operations, _ = jaxpr_fingerprint(jaxpr)
+    callbacks, rules = kept_by(jaxpr)
     if current_trace() is EAGER:  # nothing can ask for a derivative, so its rules do not matter
-        with_functions = [name for name in with_functions if not name.startswith("custom_")]
-    if not with_functions:
-        return operations
-    # Rules and callbacks cannot be compared. Take them for equal only if the very same functions
-    # were traced, on arguments and modules with equal static values.
-    structure = flatten_unchecked((arguments, staged.touched)).graph.structure
-    return operations, Leaves().add(fns, IDENTITY), structure
+        rules = []
+    functions = [(fingerprint(x), *map(Identity, mutable_parts(x))) for x in callbacks + rules]
+    # JAX will trace a rule once, and keep what it reads of a module as constants.
+    read = flatten_unchecked([*Walk(rules, Reach.NAMED).modules.values()])
+    return operations, *functions, read.graph.structure, *map(Identity, read.arrays)

@@ -14,6 +14,7 @@ from objmod.core.outlines import Difference, first_difference
 from objmod.lifting.changes import refuse_reshaping
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.rebinding import refusing_rebinds
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.values import (
@@ -50,12 +51,12 @@ def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any) ->
             result = in_order_of(stages[0].outcome.result_skeleton, result)
         return call.finish(result)
 
-    stages: list[StagedCall] = []
-    for fn in fns:
-        stages.append(StagedCall.of(fn, operands, {}, conclude).stage())
+    with refusing_rebinds([fns, operands], transform) as stages:
+        for fn in fns:
+            stages.append(StagedCall.of(fn, operands, {}, conclude).stage())
     result = functools.reduce(functools.partial(_agree, transform), map(_result_types, stages))
     stages[0].outcome.refuse_escaped_closures()
-    linked = Linked(stages, list(fns), operands)
+    linked = Linked(stages)
     varying = {number: varying_axes(jax.typeof(linked.env[number])) for number in linked.written}
     for program, staged in zip(linked.programs, stages, strict=True):
         for number, (_, aval) in zip(program.writes, staged.update_types(), strict=True):

@@ -20,6 +20,7 @@ from objmod.core.tree import is_array, join
 from objmod.lifting.carry import Carry
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.rebinding import refusing_rebinds
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.stand_ins import stand_in
 from objmod.lifting.tracebacks import explained
@@ -102,8 +103,9 @@ def filter_scan(
         fix = "Return a pair (carry, y); y may be None."
         return as_tuple(result, 2, "The function of filter_scan", fix)
 
-    staged = carry.stage_body(body, [*map(slice_type, flat.arrays)])
-    linked = Linked([staged], fn, (carry.init, xs))
+    with refusing_rebinds([fn, init], "filter_scan") as stages:
+        stages.append(staged := carry.stage_body(body, [*map(slice_type, flat.arrays)]))
+    linked = Linked(stages)
     carried = tuple(number for number in linked.written if number in linked.env)
     stacked = tuple(number for number in linked.written if number not in linked.env)
     options = carried, stacked, length, reverse, unroll
@@ -148,7 +150,6 @@ def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], in
         8 3
     """
     carry = Carry(init, "filter_while_loop")
-    body = carry.stage_body(lambda _, value, __: (body_fn(value), None), [])
 
     def test(call: LiftedCall, arrays: list[Any]) -> list[Any]:
         go = numbers_to_arrays(carry.call(call.scope, cond_fn, arrays))
@@ -159,8 +160,11 @@ def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], in
             )
         return call.finish(go)
 
-    predicate = StagedCall(test).stage(carry.types)
-    linked = Linked([predicate, body], (cond_fn, body_fn), carry.init)
+    with refusing_rebinds([cond_fn, body_fn, init], "filter_while_loop") as stages:
+        body = carry.stage_body(lambda _, value, __: (body_fn(value), None), [])
+        predicate = StagedCall(test).stage(carry.types)
+        stages += [predicate, body]
+    linked = Linked(stages)
     outputs = linked.run(_while, linked.written, carry.arrays)
     final, written = vary_with(outputs, predicate.out_types[0])
     linked.commit(written)
@@ -215,8 +219,9 @@ def filter_fori_loop(
     is_traced = any(isinstance(bound, jax.core.Tracer) for bound in bounds)
     index_type = jax.typeof(lower + upper)
     carry = Carry(init, "filter_fori_loop")
-    body = carry.stage_body(lambda _, value, index: (body_fn(index[0], value), None), [index_type])
-    linked = Linked([body], body_fn, carry.init)
+    with refusing_rebinds([body_fn, init], "filter_fori_loop") as stages:
+        stages.append(carry.stage_body(lambda _, x, i: (body_fn(i[0], x), None), [index_type]))
+    linked = Linked(stages)
     options = linked.written, None if is_traced else (int(lower), int(upper)), index_type
     outputs = linked.run(_fori, options, carry.arrays, bounds if is_traced else None)
     final, written = vary_with(outputs, index_type)

@@ -147,3 +147,15 @@ def test_watching_keeps_nothing_alive():
     gc.collect()
     assert module() is None
     assert field not in stale.watched
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_warm_step_warns_after_its_writes_are_made(donate):
+    gain, step = Gain(0), om.filter_jit(bump, donate=donate)
+    step(gain), step(gain), step(gain)
+    call = jax.jit(lambda x: gain(x))
+    call(ONE)
+    with pytest.raises(om.StaleWarning):  # since warnings are errors here
+        step(gain)
+    step(gain)
+    assert gain.w == 5

@@ -1,48 +1,75 @@
-"""The traces of one jitted function, shared by every wrapper of it."""
+"""The traces of a jitted function: each wrapper's own, and those that its wrappers share."""
 
 import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from objmod.core.errors import RecompileWarning
-from objmod.core.graph import Flat
 from objmod.core.lost_updates import caller
 from objmod.core.outlines import first_difference
-from objmod.transforms.jit.entry import Call, Entry
+from objmod.core.static import Identity
+from objmod.transforms.jit.entry import Entry
 
 _MOST_ENTRIES = 256
 _RETRACES_BEFORE_WARNING = 10
 
 
 class Cache:
+    """Entries by fingerprint. One is dropped when an object that it was made for dies."""
+
     def __init__(self) -> None:
-        # Replaced, never edited, so that other threads may read it without the lock.
-        self._entries: dict[Hashable, list[Entry]] = {}
-        self._lock = threading.Lock()
-        # Variables that the function itself rebinds, such as a count of traces. They are not
-        # compared, or every trace would make itself stale.
-        self.rebound: set[str] = set()
+        self._entries: dict[Hashable, tuple[Entry, ...]] = {}
+        self._filed: dict[int, tuple[Hashable, list[weakref.ref[Any]]]] = {}  # the oldest first
+        self._lock = threading.RLock()  # the collector may drop an entry while one is added
+
+    def get(self, fingerprint: Hashable) -> tuple[Entry, ...]:
+        return self._entries.get(fingerprint, ())
+
+    def add(self, fingerprint: Hashable, entry: Entry) -> None:
+        cache, number = weakref.ref(self), id(entry)
+
+        def drop(_: object) -> None:
+            if alive := cache():
+                alive.drop(number)
+
+        needed = [*_weakly_held((fingerprint, *entry.guards, entry.variables)), *entry.modules]
+        references = [weakref.ref(x, drop) for x in needed if x is not None]
+        with self._lock:
+            if len(self._filed) >= _MOST_ENTRIES:
+                self.drop(next(iter(self._filed)))
+            self._filed[number] = fingerprint, references
+            self._entries[fingerprint] = (entry, *self.get(fingerprint))
+
+    def drop(self, number: int) -> None:
+        with self._lock:
+            if filed := self._filed.pop(number, None):
+                fingerprint, _ = filed
+                others = tuple(x for x in self._entries.pop(fingerprint, ()) if id(x) != number)
+                self._entries |= {fingerprint: others} if others else {}
+
+
+def _weakly_held(fingerprint: Any) -> Iterator[Any]:
+    for part in (pending := [fingerprint]):
+        if isinstance(part, tuple | list):
+            pending += part
+        elif isinstance(part, Identity) and isinstance(part.get, weakref.ref):
+            yield part.get()
+
+
+class Shared(Cache):
+    """What all the wrappers of one function have learnt, and the entries that they may adopt."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: set[tuple[str, bool]] = set()  # see `Variables.written`
+        self.vacancies: set[str] = set()  # see `Routes.guards`
         self._subject: Hashable = None
         self._last: dict[str, tuple[Any, str]] = {}
         self._causes: Counter[str] = Counter()
         self._has_warned = False
-
-    def find(self, fingerprint: Hashable, arguments: Flat) -> tuple[Entry, Call] | None:
-        for entry in reversed(self._entries.get(fingerprint, ())):
-            if call := entry.match(arguments):
-                return entry, call
-        return None
-
-    def add(self, fingerprint: Hashable, entry: Entry) -> None:
-        with self._lock:
-            pairs = [(k, e) for k, found in self._entries.items() for e in found if not e.is_dead]
-            entries: dict[Hashable, list[Entry]] = {}
-            for k, kept in [*pairs[1 - _MOST_ENTRIES :], (fingerprint, entry)]:
-                entries.setdefault(k, []).append(kept)
-            self._entries = entries
 
     def note_trace(self, name: str, subject: Hashable, seen: dict[str, tuple[Any, str]]) -> None:
         """Warn, once, if one thing keeps differing between traces for the same `subject`."""
@@ -64,9 +91,9 @@ class Cache:
             warnings.warn_explicit(message, RecompileWarning, *caller())
 
 
-_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Cache]] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakKeyDictionary[Any, Shared] = weakref.WeakKeyDictionary()
 
 
-def cache_for(owner: Any, wrapping: Hashable) -> Cache:
-    """The cache for a function with the given wrapping and options. It dies with `owner`."""
-    return _caches.setdefault(owner, {}).setdefault(wrapping, Cache())
+def shared_by(owner: Any) -> Shared:
+    """It dies with `owner`, a function or a class."""
+    return _shared.get(owner) or _shared.setdefault(owner, Shared())

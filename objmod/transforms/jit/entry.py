@@ -16,11 +16,15 @@ import jax.numpy as jnp
 
 from objmod.core.errors import MutationError
 from objmod.core.graph import Flat, flatten
-from objmod.core.jax_internals import replay_whole
+from objmod.core.jax_internals import Kept, replay_whole
 from objmod.core.node import Node
+from objmod.core.routes import Reach, Walk
 from objmod.core.scope import replaying
 from objmod.core.slots import Slot
+from objmod.core.tree import Branch, Skeleton
 from objmod.lifting.staging import StagedCall
+from objmod.transforms.jit.interrupts import uninterrupted
+from objmod.transforms.jit.routes import Guard, Routes, hold, ties
 
 
 class Unchecked(Exception):
@@ -32,11 +36,13 @@ class _Checked(threading.local):
 
 
 _checked = _Checked()
+_NOTHING = flatten([])
 
 
 class Call(NamedTuple):
     arguments: Flat
     captured: Flat
+    roots: list[Any]  # where the entry's guards start
 
     @property
     def modules(self) -> list[Node]:
@@ -51,23 +57,70 @@ class Call(NamedTuple):
         return self.arguments.slots + self.captured.slots
 
 
-def _call_with(arguments: Flat, captured: list[Any]) -> tuple[Call, Hashable]:
-    """The call, and a fingerprint of its captured modules."""
+def _flatten_captured(arguments: Flat, captured: list[Any]) -> tuple[Flat, Hashable]:
+    """The captured modules taken apart, and their fingerprint."""
+    if not captured:
+        return _NOTHING, None
     numbers = {id(module): number for number, module in enumerate(arguments.modules)}
     flat = flatten(captured, lambda module: id(module) in numbers, allow_hidden=True)
     links = tuple(numbers[id(module)] for module in flat.kept)
-    return Call(arguments, flat), (flat.graph.structure, links, tuple(map(jax.typeof, flat.arrays)))
+    return flat, (flat.graph.structure, links, tuple(map(jax.typeof, flat.arrays)))
+
+
+def code_in(skeletons: list[Skeleton]) -> list[Any]:
+    """The code that is part of a structure: bound methods' functions, and pytrees' metadata."""
+    found = []
+    for form, children, _ in (pending := [x for x in skeletons if type(x) is Branch]):
+        pending += [child for child in children if type(child) is Branch]
+        if form.tag is jax.tree_util.PyTreeDef:
+            found += form.detail.node_data()
+        elif callable(form.detail):
+            found.append(form.detail)
+    return found
+
+
+def _children(flat: Flat) -> set[int]:
+    structure = flat.graph.structure
+    below_root = structure.links[len(getattr(structure.root, "children", ())) :]
+    return {id(flat.modules[link]) for link in below_root if link >= 0}
 
 
 class Entry:
-    def __init__(self, name: str, staged: StagedCall, arguments: Flat, reachable: dict[int, Node]):
+    """`own` are the roots that the jitted function supplies, and `variables` guard its own."""
+
+    def __init__(
+        self,
+        name: str,
+        staged: StagedCall,
+        arguments: Flat,
+        own: list[Any],
+        variables: list[Guard],
+        kept: Kept,
+        vacancies: set[str],
+    ):
         given = set(map(id, arguments.modules))
         used = {id(module): module for module in [*staged.touched, *staged.outcome.kept]}
         captured = [module for module in used.values() if id(module) not in given]
-        call, self._captured_fingerprint = _call_with(arguments, captured)
+        flat, self._captured_fingerprint = _flatten_captured(arguments, captured)
         self._captured = [*map(weakref.ref, captured)]
-        self._reachable = {id(module): weakref.ref(module) for module in reachable.values()}
+        skeletons = [x for part in (arguments, flat) for *_, x in part.graph.structure.fields()]
+        code = [*map(type, arguments.modules + flat.modules), *code_in(skeletons)]
+        self._code = [*{id(x): x for x in code}.values()]
+        call = self._call(own, arguments, flat)
+
+        # A child needs no route of its own, so no data set need be searched for one.
+        sought = set(map(id, captured)) - _children(flat)
+        routes = Routes(call.roots, len(own) + len(self._code), given | used.keys(), sought)
+        for_later = [*kept.callbacks, *kept.rules, *staged.outcome.graph.statics]
+        held = Walk(for_later, Reach.NAMED)
+        self.variables = variables
+        self.guards = [
+            x for x in (*routes.guards(vacancies, held), ties(call.roots, for_later)) if x
+        ]
+        self.settings = routes.settings()
+        self._reachable = {n: weakref.ref(m) for n, m in (routes.reachable | held.modules).items()}
         self._pins = self._pins_of(call)
+        self.has_effects = bool(staged.jaxpr.effects)
 
         slots = call.slots
         number_of = {slot.id: number for number, slot in enumerate(slots)}
@@ -99,30 +152,40 @@ class Entry:
         self.shardings: dict[str, Any] = {}
         self._jitted: dict[bool, Any] = {}
 
+    def _call(self, own: list[Any], arguments: Flat, captured: Flat) -> Call:
+        statics = *arguments.graph.statics, *captured.graph.statics
+        return Call(arguments, captured, [*own, *self._code, *statics])
+
     def _pins_of(self, call: Call) -> list[tuple[int, int]]:
         """Which of the call's modules the function could also reach by another route."""
-        pairs = enumerate(call.modules)
         known = self._reachable
+        pairs = enumerate(call.modules if known else ())
         return [(n, id(m)) for n, m in pairs if id(m) in known and known[id(m)]() is m]
 
     @property
-    def is_dead(self) -> bool:
-        pinned = [self._reachable[module_id] for _, module_id in self._pins]
-        return any(ref() is None for ref in self._captured + pinned)
+    def modules(self) -> list[Node | None]:
+        """The modules that the entry cannot serve without, or `None` for one that has died."""
+        return [ref() for ref in self._captured + [self._reachable[n] for _, n in self._pins]]
 
-    def match(self, arguments: Flat) -> Call | None:
-        """The call, if this entry is right for arguments of the structure that it was made for."""
+    def call_with(self, own: list[Any], arguments: Flat) -> Call | None:
+        """The call, if the captured modules are as they were."""
         captured = [ref() for ref in self._captured]
         if any(module is None for module in captured):
             return None
         try:
-            call, found = _call_with(arguments, captured)
+            flat, found = _flatten_captured(arguments, captured)
         except MutationError:
             # A module of a finished transform may linger, as in a traceback, with its tracers.
             # If the function still reaches it, a new trace will say so.
             return None
-        is_same = found == self._captured_fingerprint and self._pins_of(call) == self._pins
-        return call if is_same else None
+        return self._call(own, arguments, flat) if found == self._captured_fingerprint else None
+
+    def match(self, own: list[Any], arguments: Flat) -> Call | None:
+        """The call, if this entry is right for arguments of the structure that it was made for."""
+        call = self.call_with(own, arguments) if hold(self.variables, own) else None
+        if call is None or self._pins_of(call) != self._pins:
+            return None
+        return call if all(hold(guards, call.roots) for guards in self.guards) else None
 
     def jitted(self, donate: bool) -> Any:
         if donate not in self._jitted:
@@ -132,19 +195,26 @@ class Entry:
             )
         return self._jitted[donate]
 
-    def run(self, call: Call, donate: bool) -> Any:
+    def run(self, call: Call, donate: bool, is_checked: bool = True) -> Any:
+        """Unless the call's array types and JAX's settings were checked, may raise `Unchecked`."""
         arrays = call.arrays
-        if donate:
-            counts = Counter(map(id, arrays))
-            for number in self.overwritten:
-                if counts[id(arrays[number])] > 1:  # the other holder must keep its buffer
-                    arrays[number] = jnp.copy(arrays[number])
-        with replaying():
-            outputs = self.apply(self.jitted(donate), arrays)
-        return self.outcome.map_modules(call.modules.__getitem__).commit(outputs)
 
-    def apply(self, jitted: Any, arrays: Sequence[Any]) -> Any:
-        was, _checked.now = _checked.now, True
+        def run_and_commit() -> Any:
+            with replaying():
+                outputs = self.apply(self.jitted(donate), arrays, is_checked)
+            return self.outcome.map_modules(call.modules.__getitem__).commit(outputs)
+
+        if not (donate and self.overwritten):
+            return run_and_commit()
+        counts = Counter(map(id, arrays))
+        for number in self.overwritten:
+            if counts[id(arrays[number])] > 1:  # the other holder must keep its buffer
+                arrays[number] = jnp.copy(arrays[number])
+        donated = [arrays[n] for n in self.overwritten if isinstance(arrays[n], jax.Array)]
+        return uninterrupted(run_and_commit, lambda: any(x.is_deleted() for x in donated))
+
+    def apply(self, jitted: Any, arrays: Sequence[Any], is_checked: bool = True) -> Any:
+        was, _checked.now = _checked.now, is_checked
         try:
             return jitted(*[arrays[number] for number in self.inputs])
         finally:

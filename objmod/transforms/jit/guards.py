@@ -4,31 +4,52 @@ What modules hold is checked by identity, and JAX's own dispatch checks the type
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import is_
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any, TypeAlias
 
 import jax
 
 from objmod.core.jax_internals import TYPE_ATTRIBUTE
-from objmod.core.node import Node
+from objmod.core.node import MARKS, Node
+from objmod.core.routes import UNBOUND, Reach, Walk, read_global, read_item
+from objmod.core.scope import marks_written
 from objmod.core.slots import Slot
-from objmod.core.static import ATOMS, STORED, cell_value, changeable_within
+from objmod.core.static import ATOMS, STORED, Identity, cell_value, changeable_within, fingerprint
 from objmod.core.tree import (
     ARRAY,
     Leaves,
     Skeleton,
+    _static_fields,
     is_array,
     is_immutable,
     keyed_children,
     leaves_of,
     open_container,
 )
+from objmod.transforms.jit.routes import Guard, mutable_identities, on_all
 
 FieldId: TypeAlias = tuple[int, str]  # the id of a module, and the name of a field
 
 _MOST_UNROLLED = 256  # a larger container is checked by a loop, or plans would be slow to compile
+
+
+# The commonest readers, written out. The guards before them have checked the holder's class.
+_INLINED: dict[Any, str] = {
+    (read_global, FunctionType): "{holder}.__globals__.get({key}, {unbound})",
+    (read_item, dict): "{holder}.get({key}, {unbound})",
+}
+
+
+def _is_weak(value: Any) -> bool:
+    return isinstance(Identity(value).get, weakref.ref)
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether it is a static value that is compared by identity."""
+    is_leaf = not is_array(value) and open_container(value) is None
+    return is_leaf and not callable(value) and fingerprint(value) == (Identity(value),)
 
 
 def signature(tree: Any, leaves: Leaves) -> Hashable:
@@ -38,13 +59,15 @@ def signature(tree: Any, leaves: Leaves) -> Hashable:
 
 
 def editable_parts(value: Any) -> list[Any] | None:
-    """The lists, dicts and cells in `value`; `None` if it has arrays or other mutable trees."""
+    """The lists, dicts and closures in `value`; `None` if it has arrays or other mutable trees."""
     opened = open_container(value)
     if opened is None:
         return None if is_array(value) else changeable_within(value)
     parts = [value] if type(value) in (list, dict) else []
     if not parts and not is_immutable(value):
         return None
+    for setting in _static_fields(value, opened[0].keys):
+        parts += changeable_within(setting)
     for _, child in keyed_children(*opened):
         if (inner := editable_parts(child)) is None:
             return None
@@ -71,6 +94,7 @@ class Guards:
         self._written = {(id(slot.module), slot.field) for slot in written}
         self._names: dict[int, str] = {}
         self._forget = forget
+        self._anchors: set[int] = set()
 
     def name(self, value: Any) -> str:
         name = self._names.setdefault(id(value), f"v{len(self._names)}")
@@ -83,12 +107,65 @@ class Guards:
     def expect(self, code: str, value: Any) -> None:
         self.miss_if(f"{code} is not {self.name(value)}")
 
-    def watch(self, module: Node) -> str:
-        """The name of a weak reference that has the plan forgotten when `module` dies."""
-        return self.name(weakref.ref(module, self._forget))
+    def watch(self, value: Any) -> str:
+        """The name of a weak reference that has the plan forgotten when `value` dies."""
+        return self.name(weakref.ref(value, self._forget))
 
-    def expect_weakly(self, code: str, module: Node) -> None:
-        self.miss_if(f"(module := {self.watch(module)}()) is None or {code} is not module")
+    def expect_weakly(self, code: str, value: Any, is_slow: bool = False) -> None:
+        differs = f"{code} is not {self.name(value)}" if not _is_weak(value) else ""
+        differs = differs or f"(alive := {self.watch(value)}()) is None or {code} is not alive"
+        self.miss_if(differs, is_slow)
+
+    def anchor(self, roots: Sequence[Any], routes: Iterable[Sequence[Guard]]) -> None:
+        """The plan reads routes from these very roots, so an equal static value will not do."""
+        self._anchors = {id(roots[x.key]) for part in routes for x in part if x.holder is None}
+
+    def _check_anchors(self, tree: str, found: Leaves) -> None:
+        for index, value in enumerate(found.statics):
+            if id(value) in self._anchors:
+                self.expect_weakly(f"{tree}.statics[{index}]", value, is_slow=True)
+
+    def add_routes(self, guards: Sequence[Guard], roots: Sequence[Any]) -> None:
+        """The lines that do what `routes.hold` does."""
+        name, variables, values = self.name, [], []
+        for holder, read, key, measure, expected, same_as, _, _ in guards:
+            variables.append(variable := f"link{len(self.checks)}")
+            values.append(value := read(roots if holder is None else values[holder], key))
+            if holder is None and _is_weak(value):
+                self.miss_if(f"({variable} := {self.watch(value)}()) is None")
+            elif holder is None:
+                self.checks.append(f"{variable} = {name(value)}")
+            else:
+                code = _INLINED.get((read, type(values[holder])), "{read}({holder}, {key})")
+                names = {"read": name(read), "key": name(key), "unbound": name(UNBOUND)}
+                self.checks.append(f"{variable} = {code.format(holder=variables[holder], **names)}")
+            differs = f"{name(measure)}({variable}) != {name(expected)}"
+            if type(expected) is Identity:
+                self.expect_weakly(variable, value)
+            elif expected is type(value):
+                self.miss_if(f"type({variable}) is not {name(expected)}")
+            elif type(value) in ATOMS or type(value) is float:
+                self.miss_if(f"{variable} is not {name(value)} and {differs}")
+            elif holder is not None or measure is mutable_identities:
+                self.miss_if(differs)
+            if same_as is not None:
+                self.miss_if(f"{variable} is not {variables[same_as]}")
+
+    def check_marks(self, modules: Iterable[Node]) -> None:
+        """Freezing a module gives it one more field, and unfreezing may take that away.
+
+        The plan looks for that field only after some module's marks have been written.
+        """
+        marked = [(x._objmod_values, MARKS in x._objmod_values) for x in modules]
+        checked = [marks_written[0]]
+
+        def has_changed(writes: int) -> bool:
+            if not (found := any((MARKS in fields) != had for fields, had in marked)):
+                checked[0] = writes
+            return found
+
+        count, last = f"{self.name(marks_written)}[0]", f"{self.name(checked)}[0]"
+        self.miss_if(f"{count} != {last} and {self.name(has_changed)}({count})")
 
     def _check_keys(self, variable: str, expected: dict[Any, Any], is_slow: bool = False) -> None:
         """Their classes count too, since a `StrEnum` equals its text."""
@@ -120,7 +197,7 @@ class Guards:
 
     def _add_argument(self, variable: str, value: Any) -> list[str]:
         name, cls = self.name, type(value)
-        if isinstance(value, Node):
+        if isinstance(value, Node) or _is_plain_object(value):
             self.expect_weakly(variable, value)
             return []
         self.miss_if(f"type({variable}) is not {name(cls)}")
@@ -137,6 +214,7 @@ class Guards:
         tree, found = f"tree{len(self.walks)}", Leaves()
         walk = f"{name(signature)}({variable}, {tree} := {name(Leaves)}())"
         self.miss_if(f"{walk} != {name(signature(value, found))}", is_slow=True)
+        self._check_anchors(tree, found)
         return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
 
     def add_field(self, module: Node, name: str, skeleton: Skeleton) -> None:
@@ -168,6 +246,7 @@ class Guards:
         skeleton, modules = self.name(found.add(value, STORED)), self.name(found.modules)
         walk = f"{self.name(_take_apart)}({field}, {skeleton}, {modules})"
         self.miss_if(f"({tree} := {walk}) is None", is_slow=True)
+        self._check_anchors(tree, found)
         self._arrays[field_id] = [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
         if field_id in self._written:
             self.stores.append(f"{field} = {tree}.rebuild({skeleton})")
@@ -176,6 +255,8 @@ class Guards:
         for part in {id(part): part for part in self.editable}.values():
             if isinstance(part, CellType):
                 self.expect(f"{self.name(cell_value)}({self.name(part)})", cell_value(part))
+            elif isinstance(part, FunctionType):
+                self.add_routes(on_all(Walk([part], Reach.READ)), [part])
             else:
                 self._check_items(part)
 

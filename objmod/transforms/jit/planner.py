@@ -20,6 +20,7 @@ call.
 
 import builtins
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from operator import call as call_object
@@ -30,13 +31,12 @@ import jax
 
 from objmod.core.graph import GraphDef, unflatten
 from objmod.core.layout import ROOT
-from objmod.core.node import Node
-from objmod.core.scope import marks_written
+from objmod.core.stale import watched
 from objmod.core.static import Refused
 from objmod.core.tree import ARRAY
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
-from objmod.transforms.jit.guards import Guards, editable_parts
-from objmod.transforms.jit.routes import NamedVariables, holds_modules
+from objmod.transforms.jit.guards import Guards
+from objmod.transforms.jit.interrupts import uninterrupted
 
 Plan: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -44,16 +44,24 @@ MISS = object()
 _MISSES = Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError
 # JAX's dispatch imports modules from C, which needs the calling frame's `__builtins__`.
 _GLOBALS: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins}
-_GLOBALS |= {"MISS": MISS, "MISSES": _MISSES}
+_GLOBALS |= {"MISS": MISS, "MISSES": _MISSES, "starmap": itertools.starmap}
+# Python handles a signal just after a call, which would lose what replaces the donated arrays. It
+# does not while it unpacks an iterator.
+_DONATING_CALL = "[outputs] = starmap({jitted}, [({inputs},)])"
+_CALL = "outputs = {jitted}({inputs})"
 _TEMPLATE = """
 def plan(args, kwargs):
     try:
         {checks}
-        outputs = {jitted}({inputs})
+        {call}
     except MISSES:
         return MISS
-    [{targets}] = outputs
-    {stores}
+    try:
+        {stores}
+    except BaseException:  # Ctrl-C must not leave some fields new and others old
+        {stores}
+        raise
+    {unused}[0] = 0
     return {result}
 """
 
@@ -64,7 +72,12 @@ class Sources(NamedTuple):
     held: list[Any]  # the arrays that are part of the function, as in a partial
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    variables: NamedVariables
+    is_edited: Callable[[], bool] | None  # whether a container in the function has changed
+
+
+def is_checking_numbers() -> bool:
+    """If so, JAX may raise after it has run a program, and the old arrays must still be there."""
+    return jax.debug_nans.value or jax.debug_infs.value
 
 
 def _result(graph: GraphDef, kept: list[Any], outputs: list[Any]) -> Any:
@@ -78,18 +91,17 @@ def _compiled(source: str) -> CodeType:
     return namespace.pop("plan").__code__
 
 
-def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
+def _add_guards(guards: Guards, entry: Entry, call: Call, sources: Sources) -> list[str]:
     """Check all that the call depends on. Gives an expression for each of its arrays."""
+    guards.anchor(call.roots, entry.guards)
     loose = [*map(guards.name, sources.held)]
     loose += guards.add_items("args", sources.args)
     loose += guards.add_items("kwargs", sources.kwargs)
-    for read, source in sources.variables.readers:
-        code, value = f"{guards.name(read)}({guards.name(source)})", read(source)
-        (guards.expect_weakly if isinstance(value, Node) else guards.expect)(code, value)
-        if holds_modules(value):
-            guards.editable += editable_parts(value) or ()
-    # Freezing a module for the first time gives it one more field, which no other guard sees.
-    guards.expect(f"{guards.name(marks_written)}[0]", marks_written[0])
+    for part in (entry.variables, *entry.guards):
+        guards.add_routes(part, call.roots)
+    if sources.is_edited:
+        guards.miss_if(f"{guards.name(sources.is_edited)}()", is_slow=True)
+    guards.check_marks(call.modules)
     for flat in (call.arguments, call.captured):
         for node, field, skeleton in flat.graph.structure.fields():
             if node != ROOT:
@@ -99,17 +111,31 @@ def _add_guards(guards: Guards, call: Call, sources: Sources) -> list[str]:
 
 
 def make_plan(
-    entry: Entry, call: Call, sources: Sources, donate: bool, forget: Callable[[Any], None]
+    entry: Entry,
+    call: Call,
+    sources: Sources,
+    donate: bool,
+    forget: Callable[[Any], None],
+    unused: list[int],
 ) -> Plan:
-    """A plan for a call that is about to run. `forget` is called when one of its modules dies."""
+    """A plan for a call that is about to run. `forget` is called when one of its modules dies.
+
+    The plan sets `unused[0]` to zero whenever it serves a call.
+    """
     outcome = entry.outcome.map_modules(call.modules.__getitem__)
     written = outcome.updated
     guards = Guards(written, forget)
     name = guards.name
-    arrays = _add_guards(guards, call, sources)
+    arrays = _add_guards(guards, entry, call, sources)
     for module in call.modules:
         guards.watch(module)
-    if donate and entry.overwritten:  # an array that is held twice must not be donated
+    if fields := frozenset((id(slot.module), slot.field) for slot in written):
+        # Only the slow path warns that a plain JAX transform holds what is written.
+        guards.miss_if(f"{name(watched)} and not {name(watched.keys())}.isdisjoint({name(fields)})")
+    if donate and entry.overwritten:
+        guards.expect(f"{name(is_checking_numbers)}()", is_checking_numbers())
+    donate = donate and bool(entry.overwritten) and not is_checking_numbers()
+    if donate:  # an array that is held twice must not be donated
         ids = ", ".join(f"id({x})" for x in arrays)
         guards.miss_if(f"len({{{ids}}}) < {len(arrays)}", is_slow=True)
     targets = ["_"] * (entry.output_count - len(written)) + [*map(guards.expression_for, written)]
@@ -117,13 +143,18 @@ def make_plan(
     if outcome.result_skeleton is not ARRAY:
         kept = [*map(weakref.ref, outcome.kept)]
         result = f"{name(_result)}({name(outcome.graph)}, {name(kept)}, outputs)"
+    inputs = ", ".join(arrays[number] for number in entry.inputs)
     source = _TEMPLATE.format(
         checks="\n        ".join(guards.checks + guards.walks),
-        jitted=name(entry.jitted(donate)),
-        inputs=", ".join(arrays[number] for number in entry.inputs),
-        targets=", ".join(targets),
-        stores="\n    ".join(guards.stores),
+        call=(_DONATING_CALL if donate else _CALL).format(
+            jitted=name(entry.jitted(donate)), inputs=inputs
+        ),
+        stores="\n        ".join([f"[{', '.join(targets)}] = outputs", *guards.stores]),
+        unused=name(unused),
         result=result,
     )
     # Python tunes a code object to the globals that it runs with, so plans must not share one.
-    return FunctionType(_compiled(source).replace(), _GLOBALS | guards.values)
+    plan = FunctionType(_compiled(source).replace(), _GLOBALS | guards.values)
+    if donate and entry.has_effects:  # JAX then runs Python of its own after the program
+        return lambda args, kwargs: uninterrupted(lambda: plan(args, kwargs), lambda: True)
+    return plan

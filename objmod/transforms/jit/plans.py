@@ -17,6 +17,7 @@ from objmod.transforms.jit.planner import MISS, Plan, Sources, make_plan
 
 _MOST_TRIED = 8
 _MOST_SIGNATURES = 1024
+_MOST_UNUSED = 12  # plans made for new modules since any plan served a call
 
 
 class Plans:
@@ -26,16 +27,24 @@ class Plans:
         self.recent: list[Plan] = []
         self._filed: dict[Hashable, list[Plan]] = {}
         self._seen: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+        self._unused = [0]  # a list, so that a plan can reset it
         _everyones.add(weakref.ref(self, _everyones.discard))
 
     def run_filed(self, sources: Sources) -> Any:
         """The result of a plan that is not among the recent ones, or `MISS`."""
         recent = self.recent  # `_drop` replaces the list, so a dead module's plan cannot return
-        for plan in self._filed.get(_signature(sources), ()):
+        for plan in self._filed.get(_signature(sources), ()) if self._filed else ():
             if plan not in recent and (result := plan(sources.args, sources.kwargs)) is not MISS:
                 _put_first(plan, recent)
                 return result
         return MISS
+
+    def is_worth_making(self, modules: list[Node]) -> bool:
+        """Where each call seems to bring a new model, a plan waits until one comes back."""
+        if self._unused[0] < _MOST_UNUSED or not modules or id(modules[0]) in self._seen:
+            return True
+        self._seen[id(modules[0])] = modules[0]
+        return False
 
     def add(self, entry: Entry, call: Call, sources: Sources, donate: bool) -> None:
         """Make a plan for a call that is about to run."""
@@ -46,13 +55,14 @@ class Plans:
         filed_as, owner = _signature(sources), weakref.ref(self)
         if new := {id(x): x for x in call.modules if id(x) not in self._seen}:
             self._seen.update(new)
+            self._unused[0] += 1
             self._drop(filed_as)  # older plans would keep the children that these replaced alive
 
         def forget(_: object) -> None:
             if plans := owner():
                 plans._drop(filed_as)
 
-        plan = make_plan(entry, call, sources, donate, forget)
+        plan = make_plan(entry, call, sources, donate, forget, self._unused)
         _put_first(plan, self._filed.setdefault(filed_as, []))
         _put_first(plan, self.recent)
 
@@ -65,7 +75,7 @@ class Plans:
 
 
 def _signature(sources: Sources) -> Hashable:
-    return signature((sources.args, sources.kwargs), Leaves()), *map(id, sources.variables.values())
+    return signature((sources.args, sources.kwargs), Leaves())
 
 
 def _put_first(plan: Plan, plans: list[Plan]) -> None:

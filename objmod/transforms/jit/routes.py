@@ -1,33 +1,107 @@
-"""What a jitted function can reach other than through its arguments."""
+"""What a trace depends on outside its arguments, as one list of guards.
 
-import gc
-import sys
-import weakref
-from collections.abc import Callable, Hashable, Iterable
-from contextvars import ContextVar
-from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
-from typing import Any
+A `Guard` reads one link again, from the value of an earlier guard, and compares what it finds. The
+slow path runs the list (`hold`), and a plan is written from it, so the two cannot disagree. Guards
+start from roots that each call supplies, and so keep no module alive.
+"""
 
-import numpy as np
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
+from objmod.core.messages import describe
+from objmod.core.names import is_library, names_in
 from objmod.core.node import Node
-from objmod.core.static import (
-    ATOMS,
+from objmod.core.outlines import Outline
+from objmod.core.routes import (
+    CONTAINERS,
     UNBOUND,
-    Identity,
-    cell_value,
-    codes_in,
-    fingerprint,
-    global_names,
-    is_library,
+    Reach,
+    Walk,
+    is_function,
+    items_of,
+    read_cell,
+    read_global,
+    read_item,
+    read_keys,
+    read_slot,
 )
-from objmod.core.tree import array_types, leaves_of, open_container
-from objmod.lifting.wrapper import Transformed
+from objmod.core.static import ATOMS, Identity, is_users_function, mutable_parts, surface
+from objmod.core.tree import is_array, open_container
 
-_DEAD_ENDS = ATOMS | {float, complex, np.ndarray, CodeType, FrameType, GeneratorType}
+Measure = Callable[[Any], Hashable]
 
 
-def _own_functions(fn: Any) -> list[FunctionType]:
+class Guard(NamedTuple):
+    holder: int | None  # an earlier guard, or `None` if `key` is the number of a root
+    read: Callable[[Any, Any], Any]
+    key: Any
+    measure: Measure
+    expected: Hashable
+    same_as: int | None = None  # an earlier guard that must find the very same object
+    path: str = ""  # for messages
+    description: str = ""
+
+
+def hold(guards: Sequence[Guard], roots: Sequence[Any]) -> bool:
+    found: list[Any] = []
+    for holder, read, key, measure, expected, same_as, _, _ in guards:
+        found.append(value := read(roots if holder is None else found[holder], key))
+        if measure(value) != expected or (same_as is not None and value is not found[same_as]):
+            return False
+    return True
+
+
+def outline_of(*guards: Sequence[Guard]) -> Outline:
+    named = [guard for part in guards for guard in part if guard.path]
+    return {f"the variable {x.path}": (x.expected, x.description) for x in named}
+
+
+def exact(value: Any) -> Hashable:
+    """Equal for the same object or an equal constant. A container's items have their own guards."""
+    cls = type(value)
+    if cls in ATOMS or issubclass(cls, (float, complex, *CONTAINERS)):
+        return surface(value)
+    return Identity(value)
+
+
+def _as_it_is(keys: Any) -> Hashable:
+    return keys
+
+
+def _kind(value: Any) -> Hashable:
+    """Enough to know that its links can be read."""
+    return value.__code__ if is_function(value) else type(value)
+
+
+def _is_vacant(value: Any) -> bool:
+    return value is None or value is UNBOUND or (issubclass(type(value), CONTAINERS) and not value)
+
+
+def mutable_identities(value: Any) -> Hashable:
+    return tuple(map(Identity, mutable_parts(value)))
+
+
+def _guards(walk: Walk, measures: dict[int, Measure]) -> list[Guard]:
+    """A guard for each link in `measures`, and for each link on the way to one."""
+    numbers: dict[int | None, int] = {}
+    guards = []
+    for index in sorted(walk.routes_to(measures)):
+        holder, read, key, value = walk.links[index]
+        measure = _as_it_is if read is read_keys else measures.get(index, _kind)
+        same_as = numbers.get(walk.first.get(id(value))) if index in measures else None
+        numbers[index] = len(guards)
+        guard = Guard(numbers.get(holder), read, key, measure, measure(value), same_as)
+        if measure is exact or read is read_keys:
+            shown = walk.links[holder or 0].value if read is read_keys else value
+            is_plain = type(shown) in ATOMS or type(shown) in (float, list, dict) or is_array(shown)
+            words = describe(shown) if is_plain else type(shown).__name__
+            guard = guard._replace(path=walk.path(index), description=words)
+        guards.append(guard)
+    return guards
+
+
+def own_functions(fn: Any) -> list[FunctionType]:
     """The functions that `fn` is, behind partials, methods, decorators and transforms."""
     found: list[FunctionType] = []
     pending = [fn]
@@ -46,97 +120,118 @@ def _own_functions(fn: Any) -> list[FunctionType]:
     return found
 
 
-class NamedVariables:
-    """The closure variables and globals that a function itself names."""
+class Variables:
+    """The variables that a function itself names, with what their containers hold."""
 
-    def __init__(self, fn: Any):
-        functions = _own_functions(fn)
-        cells = [cell for f in functions for cell in f.__closure__ or ()]
-        pairs = [(f.__globals__, name) for f in functions for name in global_names(f.__code__)]
-        self.names = [name for f in functions for name in f.__code__.co_freevars]
-        self.names += [name for _, name in pairs]
-        self.readers: list[tuple[Callable[[Any], Any], Any]] = [(cell_value, x) for x in cells]
-        self.readers += [(namespace.get, name) for namespace, name in pairs]
+    def __init__(self, functions: list[FunctionType]):
+        self.walk = Walk(functions, Reach.OWN)
+        self._edited = {name for f in functions for name in names_in(f.__code__).edited}
+        self._variables: list[int] = []  # for each link, the link of its variable
+        for index, (holder, *_) in enumerate(self.walk.links):
+            is_variable = holder is None or holder < len(functions)
+            self._variables.append(index if is_variable else self._variables[holder or 0])
 
-    def values(self) -> list[Any]:
-        return [read(source) for read, source in self.readers]
+    def written(self, by_callbacks: Walk) -> set[tuple[str, bool]]:
+        """The variables changed since this was made, or that a callback may use as its log.
+
+        Each name comes with whether it was rebound, rather than edited.
+        """
+        links, found = self.walk.links, {(name, False) for name in self._edited}
+        for index, (holder, read, key, value) in enumerate(links):
+            if holder is not None:
+                name, now = links[self._variables[index]].key, read(links[holder].value, key)
+                if now != value if read is read_keys else now is not value:
+                    found.add((name, self._variables[index] == index))
+                is_log = type(value) is not tuple and (type(value) is not dict or not value)
+                if is_log and type(value) in CONTAINERS and id(value) in by_callbacks.first:
+                    found.add((name, False))
+        return found
+
+    def guards(self, written: set[tuple[str, bool]]) -> list[Guard]:
+        """What the function writes, such as a count of traces, would make each trace stale."""
+        measures: dict[int, Measure] = {}
+        for index, link in enumerate(self.walk.links):
+            name = self.walk.links[self._variables[index]].key
+            if link.holder is None or (name, True) in written:
+                continue
+            if (name, False) not in written:
+                measures[index] = exact
+            elif self._variables[index] == index:
+                measures[index] = Identity
+        return _guards(self.walk, measures)
 
 
-def variable_fingerprint(value: Any) -> Hashable:
-    """Equal while a variable is not rebound, or is rebound to an equal constant."""
-    if type(value) in ATOMS or isinstance(value, float | complex) or value is UNBOUND:
-        return fingerprint(value)
-    if type(value) is tuple:
-        return tuple(map(variable_fingerprint, value))
-    # A list or dict cannot be referred to weakly, and a cache must not keep modules alive.
-    return fingerprint(value) if holds_modules(value) else Identity(value)
+class Routes:
+    """The routes from `roots` to modules, for a trace that had the `used` ones, by id.
 
-
-def holds_modules(value: Any) -> bool:
-    return type(value) in (list, dict) and any(isinstance(x, Node) for x in leaves_of(value))
-
-
-def reachable_modules(roots: Iterable[Any]) -> dict[int, Node]:
-    """The modules that code among `roots` could reach: by closure, global or attribute.
-
-    The body sees the caller's own objects, so a trace cannot tell an argument or a child from the
-    same module reached in one of these ways. Such a trace is only reused for that very module.
+    Functions among the roots from `first_static` on may give way to others that are built alike.
+    Data sets are searched only if they seem to hold modules, or one of `sought` is not found.
     """
-    found: dict[int, Node] = {}
-    seen: dict[int, Any] = {}
-    attributes: set[str] = set()
-    namespaces: list[dict[str, Any]] = []
-    pending = list(roots)
-    while pending:
-        item = pending.pop()
-        cls = type(item)
-        if _leads_on(cls) and id(item) not in seen:
-            seen[id(item)] = item
-            if issubclass(cls, Node):
-                found[id(item)] = item
-            pending += _neighbours(item, attributes, namespaces)
-        if not pending:  # of a Python module, only what some code names can be reached
-            named = (space[name] for space in namespaces for name in attributes & space.keys())
-            pending += [x for x in named if id(x) not in seen and _leads_on(type(x))]
-    return found
+
+    def __init__(self, roots: list[Any], first_static: int, used: set[int], sought: set[int]):
+        self._named, self._any = Walk(roots, Reach.READ), Walk(roots, Reach.ANY)
+        data = self._any.data
+        if data and (sought - self._any.modules.keys() or _may_hold_modules(data)):
+            self._any = Walk(roots, Reach.ANY, with_data=True)
+        self.reachable = self._any.modules
+        self._unnamed = used - self._named.modules.keys()
+        self._first_static = first_static
+
+    def guards(self, vacancies: set[str], kept: Walk) -> list[list[Guard]]:
+        """Guards on each route that the code names, and on others to modules that it used.
+
+        A module may yet be put where there is nothing. `vacancies` collects those paths from all
+        of a function's traces, so that no two of them can match one call.
+        """
+        walk = self._named
+        named = _on_routes(walk, walk.modules, self._first_static)
+        for index, (holder, read, key, value) in enumerate(walk.links):
+            is_cell = read is read_cell and is_users_function(walk.links[holder or 0].value)
+            is_global = read is read_global and value is not UNBOUND  # or it is a builtin
+            is_log = type(value) in (list, dict) and id(value) in kept.first  # as a callback's
+            if not is_log and (is_cell or is_global or read is read_slot or key in walk.names):
+                vacancies |= {walk.path(index)} if _is_vacant(value) else set()
+                if walk.path(index) in vacancies:
+                    named.setdefault(index, _is_vacant)
+        unnamed = _on_routes(self._any, self._unnamed, self._first_static)
+        return [_guards(walk, named), _guards(self._any, unnamed)]
+
+    def settings(self) -> list[Guard]:
+        return on_all(self._named)
 
 
-def _leads_on(cls: type) -> bool:
-    return cls not in _DEAD_ENDS and cls not in array_types
+def on_all(walk: Walk) -> list[Guard]:
+    """Guards on every link. For one function, they check what its fingerprint covers."""
+    return _guards(walk, dict.fromkeys(range(len(walk.links)), surface))
 
 
-def _neighbours(item: Any, attributes: set[str], namespaces: list[Any]) -> Iterable[Any]:
-    cls = type(item)
-    if cls is FunctionType:
-        near = [*map(cell_value, item.__closure__ or ()), item.__defaults__, item.__kwdefaults__]
-        if is_library(item.__globals__.get("__name__")):
-            return near
-        codes = list(codes_in(item.__code__))
-        names = [name for code in codes for name in code.co_names]
-        attributes.update(names, [x for code in codes for x in code.co_consts if type(x) is str])
-        if "globals" in names:
-            near.append(item.__globals__)
-        near += map(sys.modules.get, names)  # an import inside the function
-        return [*near, vars(item), *map(item.__globals__.get, global_names(item.__code__))]
-    if issubclass(cls, weakref.ref):
-        return [item()]
-    if cls is ContextVar:
-        return [item.get(None)]
-    if issubclass(cls, ModuleType):
-        if not is_library(vars(item).get("__name__")):
-            namespaces.append(vars(item))
-        return ()
-    if issubclass(cls, type):
-        own = [base for base in item.__mro__ if not is_library(base.__module__)]
-        return [value for base in own for value in vars(base).values()]
-    if issubclass(cls, Transformed):
-        return item._fn, item._options
-    if _is_machinery(cls):
-        return [getattr(item, "__wrapped__", None)] if callable(item) else ()
-    return [cls, *gc.get_referents(item)]
+def _on_routes(walk: Walk, modules: Iterable[int], first_static: int) -> dict[int, Measure]:
+    wanted, links = set(modules), walk.links
+    found = walk.routes_to(i for i, link in enumerate(links) if id(link.value) in wanted)
+    found |= {i for i, link in enumerate(links) if link.read is read_keys and link.holder in found}
+    measures: dict[int, Measure] = {}
+    for index in sorted(found):
+        holder, _, key, value = links[index]
+        if holder is None:  # the cache's key has compared the root itself
+            measures[index] = surface if key >= first_static and callable(value) else _kind
+        else:
+            is_rebuilt = measures[holder] is surface or isinstance(value, MethodType)
+            measures[index] = surface if is_rebuilt else exact
+    return measures
 
 
-def _is_machinery(cls: type) -> bool:
-    """Loggers, JAX's objects and their like lead to the whole process, but not to modules."""
-    name = str(cls.__module__).partition(".")[0]
-    return name in ("logging", "jaxlib", "threading", "_pytest", "IPython")
+def _may_hold_modules(data: list[Any]) -> bool:
+    """Going by one item of each class, which takes no Python for each item."""
+    by_class = [dict(zip(map(type, items_of(x)), items_of(x), strict=True)) for x in data]
+    samples = [item for found in by_class for item in found.values()]
+    return bool(Walk(samples, Reach.NAMED).modules)
+
+
+def ties(roots: Sequence[Any], kept: list[Any]) -> list[Guard]:
+    """Guards on the static values whose mutable parts the trace keeps for later."""
+    held = {id(part) for value in kept for part in mutable_parts(value)}
+    return [
+        Guard(None, read_item, index, mutable_identities, mutable_identities(root))
+        for index, root in enumerate(roots if held else ())
+        if held.intersection(map(id, mutable_parts(root)))
+    ]
