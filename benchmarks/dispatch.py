@@ -5,10 +5,12 @@ modes, so does the hand-written code, since that alone costs time in the process
 """
 
 import itertools
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -16,7 +18,7 @@ import matplotlib.pyplot as plt
 import objmod as om
 from benchmarks import peers
 from benchmarks.models import ADAM, WIDTH, Net, forward_by_hand, params_of, step, step_by_hand
-from benchmarks.timing import Job, ratios, report
+from benchmarks.timing import Job, ratios, report, seconds_per_call
 
 TARGETS = {
     ("train step", 64): 1.1,
@@ -28,11 +30,25 @@ TWO_MODELS, TWO_MODES = "two models in turn", "train and eval in turn"
 CHART = Path("outputs/dispatch.png")
 
 
+class Trainer:
+    """A plain object, through which a jitted method reaches its modules."""
+
+    def __init__(self, function: Any, model: Net, optimizer: om.Optimizer | None = None):
+        self.function, self.model, self.optimizer = function, model, optimizer
+
+    @om.filter_jit
+    def step(self, x: jax.Array) -> Any:
+        if self.optimizer is None:
+            return self.function(self.model, x)
+        return self.function(self.model, self.optimizer, x)
+
+
 def objmod_jobs(function: Any, make: Any, x: jax.Array) -> dict[str, Job]:
     """Each way of calling `function(*make(), x)`."""
     jitted = om.filter_jit(function)
     given, held, switched = make(), make(), make()
     capturing = om.filter_jit(lambda x: function(*held, x))
+    trainer = Trainer(function, *make())
     models = itertools.cycle([make(), make()])
     modes = itertools.cycle([True, False])
 
@@ -43,6 +59,7 @@ def objmod_jobs(function: Any, make: Any, x: jax.Array) -> dict[str, Job]:
     return {
         "arguments": lambda: jitted(*given, x),
         "captured": lambda: capturing(x),
+        "through a plain trainer": lambda: trainer.step(x),
         TWO_MODELS: lambda: jitted(*next(models), x),
         TWO_MODES: switch_mode,
     }
@@ -86,6 +103,23 @@ def train_jobs(depth: int, x: jax.Array) -> tuple[Job, dict[str, Job], dict[str,
     return training(), alternating, ours
 
 
+def report_new_models(x: jax.Array) -> None:
+    """Models are built beforehand around the same arrays, and each is passed once."""
+    ours, theirs = om.filter_jit(lambda model, x: model(x)), eqx.filter_jit(lambda m, x: m(x))
+    print("a new model object on each call, against eqx.filter_jit")
+    for depth in (2, 8, 64):
+        model, found = Net(depth), []
+        for _ in range(31):
+            clones = [om.merge(*om.split(model)) for _ in range(20)]
+            others = [peers.EquinoxNet(model) for _ in clones]
+            times = [
+                seconds_per_call(lambda f=f, models=models: f(models.pop(), x), len(models))
+                for f, models in ((ours, clones), (theirs, others))
+            ]
+            found.append(times[0] / times[1])
+        report(f"forward, {depth} layers", statistics.median(found), 1.0)
+
+
 def draw(results: dict[str, dict[str, float]]) -> None:
     figure, rows = plt.subplots(len(results), sharex=True, figsize=(7, 5), layout="constrained")
     for axes, (title, found) in zip(rows, results.items(), strict=True):
@@ -116,5 +150,6 @@ def main() -> None:
             report(name, found[name], 1.0 if name == "donate=True" else target)
         print("  " + ", ".join(f"{name} {found[name]:.1f} x" for name in theirs))
         results[title] = {"objmod": found["arguments"]} | {name: found[name] for name in theirs}
+    report_new_models(x)
     draw(results)
     print(f"The chart is in {CHART}.")

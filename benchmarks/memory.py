@@ -1,5 +1,6 @@
 """Whether long runs, and many rebuilt models, leave memory flat."""
 
+import functools
 import gc
 import tracemalloc
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import psutil
 import objmod as om
 from benchmarks.models import WIDTH, Net, step
 from benchmarks.timing import report
+from objmod import nn
 
 
 def report_growth(name: str, job: Callable[[], object], count: int) -> None:
@@ -43,3 +45,24 @@ def main() -> None:
         return jitted(model, om.Optimizer(model, optax.adam(1e-3)), jnp.ones((4, 256)))
 
     report_growth("200 rebuilt models", rebuild_and_step, 200)
+
+    class Trainer:
+        def __init__(self) -> None:
+            self.model, self.data = Net(2), jnp.ones((32_768, WIDTH))  # 1 MB
+            self.step = om.filter_jit(self.loss)
+
+        def loss(self) -> jax.Array:
+            return self.model(self.data).sum()
+
+    def drop_trainer_and_partial() -> jax.Array:
+        trainer = Trainer()
+        return trainer.step() + om.filter_jit(functools.partial(Trainer.loss, trainer))()
+
+    report_growth("50 dropped trainers and partials", drop_trainer_and_partial, 50)
+
+    def eager_gradient() -> object:
+        stack = nn.Stack(lambda key: nn.MLP(WIDTH, WIDTH, WIDTH, 1, key=key), 2, key=key)
+        return om.filter_grad(lambda stack: stack(x).sum())(stack)
+
+    key = jax.random.key(0)
+    report_growth("100 eager gradients of new stacks", eager_gradient, 100)
