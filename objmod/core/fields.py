@@ -119,6 +119,7 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
         and current_trace() is EAGER
         and not (stale.watched and (id(module), name) in stale.watched)
         and MARKS not in (fields := module._objmod_values)
+        and type(fields.get(name)) in ATOMS
     ):
         fields[name] = value  # a shortcut, since a mode may be set before each jitted call
     elif name in module._objmod_fields:

@@ -1,7 +1,8 @@
 """Bound methods of modules, and the one hook on their calls.
 
 Python's own bound method cannot be made a pytree, so `module.method` gives a `Method` in its place.
-That holds for `__call__`, and for each method whose name is not one of Python's special ones.
+That holds for `__call__`, and for each method whose name is not one of Python's special ones,
+but not for `train` and `eval` as `Module` defines them, which must be quick.
 """
 
 import contextlib
@@ -135,6 +136,10 @@ def _is_method(name: str, value: Any) -> bool:
     return callable(value) and binds and not is_special and not hasattr(type(value), "__set__")
 
 
+def _is_abstract(value: Any) -> bool:
+    return getattr(value, "__isabstractmethod__", False)
+
+
 def as_attribute(name: str, value: Any) -> Any:
     """`value` as a module's class should hold it."""
     return _Unbound(value) if _is_method(name, value) else value
@@ -146,5 +151,5 @@ def adopt_methods(cls: type[Node]) -> None:
     for name, (base, value) in nearest.items():
         if _is_method(name, value) and base is cls:
             setattr(cls, name, _Unbound(value))
-        elif _is_method(name, value) and not getattr(value, "__isabstractmethod__", False):
+        elif _is_method(name, value) and not issubclass(base, Node) and not _is_abstract(value):
             setattr(cls, name, _Unbound(value, (cls, name)))

@@ -1,57 +1,77 @@
 """Switching between training and evaluation.
 
-This may run around every jitted call, so it walks the modules itself: `flatten` costs far more.
+This may run around every jitted call, so for most models it remembers what the walk found.
 """
 
+import functools
 import operator
-from itertools import chain, repeat
-from typing import Any
+import weakref
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import equinox as eqx
 
 from objmod.core import stale
+from objmod.core.graph import flatten_unchecked
 from objmod.core.jax_internals import EAGER, current_trace
-from objmod.core.node import Node, values_of
-from objmod.core.scope import fields_of, local, write_all
-from objmod.core.static import ATOMS
-from objmod.core.tree import array_types, map_children
+from objmod.core.node import Fields, Node
+from objmod.core.scope import fields_of, local, until_written, write_all
+from objmod.core.tree import array_types, identical, map_children, open_container
 
-_is_module = Node.__instancecheck__
+
+class _Found(NamedTuple):
+    root: weakref.ref[Node]  # drops this when the root dies
+    with_mode: list[Fields]
+    lists: list[tuple[Fields, str, list[Any]]]  # each with its items, since an edit is no write
 
 
 def set_training(root: Node, training: bool) -> None:
     is_eager = local.scope is None and current_trace() is EAGER
-    read = values_of if is_eager else fields_of
-    modules, seen, with_mode, writes = [root], set(), [], []
-    for module in modules:  # grows as children are found
-        if id(module) in seen:
-            continue
-        seen.add(id(module))
-        for name, value in read(module).items():
-            cls = type(value)
+    found = until_written.get(id(root)) if is_eager else None
+    if found and not (stale.watched and found.with_mode):
+        for fields, name, items in found.lists:
+            if not identical(fields[name], items):
+                break
+        else:  # like `write_all`, this gives Ctrl-C no opening
+            list(map(operator.setitem, found.with_mode, repeat("training"), repeat(training)))
+            return
+    flat, writes = flatten_unchecked(root), []
+    for module in flat.modules:
+        for name, value in fields_of(module).items():
             if name == "training":
-                with_mode.append(module)
-            elif cls in array_types or cls in ATOMS or name in module._objmod_opaque:
-                continue
-            elif cls is list and all(map(_is_module, value)):
-                held = chain.from_iterable(map(dict.values, map(read, value)))
-                modules += () if array_types.issuperset(map(type, held)) else value
-            elif (switched := _with_inference(value, not training, modules)) is not value:
-                writes.append((module, name, switched))
-    if writes or not is_eager or stale.watched:
-        write_all([*writes, *zip(with_mode, repeat("training"), repeat(training))])
-    elif with_mode:  # a shortcut that, like `write_all`, gives Ctrl-C no opening
-        list(map(operator.setitem, map(values_of, with_mode), repeat("training"), repeat(training)))
+                writes.append((module, name, training))
+            elif type(value) not in array_types and name not in module._objmod_opaque:
+                switched = _with_inference(value, not training)
+                if switched is not value:
+                    writes.append((module, name, switched))
+    if writes:
+        write_all(writes)
+    # With a link back to the root, what is remembered would keep it alive.
+    if is_eager and flat.graph.structure.links.count(0) == 1:
+        _remember(root, flat.modules)
 
 
-def _with_inference(tree: Any, inference: bool, modules: list[Node]) -> Any:
-    """`tree` with its Equinox layers switched, or itself. Its modules are added to `modules`."""
-    if isinstance(tree, Node):
-        modules.append(tree)
-        return tree
+def _remember(root: Node, modules: list[Node]) -> None:
+    """Only if nothing but a write, or an edit to a flat list, can change what a walk finds."""
+    found = _Found(weakref.ref(root, functools.partial(until_written.pop, id(root))), [], [])
+    for module in modules:
+        fields = module._objmod_values
+        for name, value in fields.items():
+            items = value if type(value) in (list, tuple) else [value]
+            if name in module._objmod_opaque or any(map(open_container, items)):
+                return
+            if name == "training":
+                found.with_mode.append(fields)
+            elif type(value) is list:
+                found.lists.append((fields, name, [*value]))
+    until_written[id(root)] = found
+
+
+def _with_inference(tree: Any, inference: bool) -> Any:
+    """`tree` with its Equinox layers switched; the same object if none needs it."""
+    is_layer = isinstance(tree, eqx.Module)
 
     def switch(key: Any, child: Any) -> Any:
-        is_flag = key == "inference" and isinstance(tree, eqx.Module)
-        return inference if is_flag else _with_inference(child, inference, modules)
+        return inference if is_layer and key == "inference" else _with_inference(child, inference)
 
     return map_children(switch, tree)

@@ -120,7 +120,6 @@ class Module(Node, metaclass=_ModuleMeta):
         return self
 
 
-adopt_methods(Module)
 pytree.register(Module)
 method_trees.register()
 

@@ -23,8 +23,16 @@ from objmod.core import lost_updates, stale
 from objmod.core.errors import MutationError, StructureError
 from objmod.core.jax_internals import EAGER, any_escaped, current_trace, staging_trace, under_trace
 from objmod.core.node import MARKS, NO_MARKS, Fields, Home, Node, label, open_fields
+from objmod.core.static import ATOMS
 from objmod.core.tokens import enter_token, exit_token, note_read
-from objmod.core.tree import arrays_of, copy_containers, leaves_of, leaves_with_paths, map_leaves
+from objmod.core.tree import (
+    array_types,
+    arrays_of,
+    copy_containers,
+    leaves_of,
+    leaves_with_paths,
+    map_leaves,
+)
 
 T = TypeVar("T")
 
@@ -34,6 +42,7 @@ class _Local(threading.local):
 
 
 local = _Local()
+until_written: dict[int, Any] = {}  # facts about graphs, kept until a write may change a link
 marks_written = [0]  # how often any module's marks were written; a list, so that importers see it
 _EAGER_HOME = Home(weakref.ref(EAGER), None)
 
@@ -258,6 +267,8 @@ def write_all(writes: Iterable[tuple[Node, str, Any]]) -> None:
             lost_updates.note_write(module, name)
         if name == MARKS:
             marks_written[0] += 1
+        if until_written and {type(value), type(fields.get(name))} - ATOMS - array_types:
+            until_written.clear()
         is_removal = name == MARKS and value == NO_MARKS
         stores.append((fields.pop, name, None) if is_removal else (fields.__setitem__, name, value))
         replaced.append(fields.get(name))  # kept alive, since a finalizer is Python code

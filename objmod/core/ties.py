@@ -142,6 +142,7 @@ def _cut(root: Node) -> Cuts:
             copy._objmod_values.update(fields_of(visit.module) | changed)
             visit.module, changed = copy, {}
         cuts[id(visit.module)] = visit.module, changed
+        visit.root, visit.links = None, []  # or the visits would wait for the garbage collector
     return cuts
 
 
