@@ -90,7 +90,7 @@ def _retake(system: System, inputs: Inputs, y: State, record: Record, is_used: A
     t0 = jnp.where(t == first, first, t)  # for the derivatives of the two times
     t1 = jnp.where(target == last, last, target)
     t0, t1 = choose(is_used, (t0, t1), (stop_gradient(jnp.nan_to_num(first)),) * 2)
-    slope = functools.partial(system.slope, args=inputs.args)
+    slope = functools.partial(system.slope, args=inputs.args, function=system.pulled)
     return take_step(slope, y, t0, t1, slope(y, t0))
 
 

@@ -29,7 +29,7 @@ def norm(errors: State, scales: Sequence[Any], dtype: Any) -> Float[Array, ""]:
     return jnp.sqrt(total / jnp.maximum(jnp.asarray(size, dtype), 1))
 
 
-def _allowed(system: System, limits: Limits, sizes: State) -> State:
+def allowed_errors(system: System, limits: Limits, sizes: State) -> State:
     def allowed(size: Array, aval: Any) -> Array:
         # Far below the dtype's precision, more steps only gather more rounding errors.
         rtol = jnp.maximum(limits.rtol.astype(size.dtype), float(jnp.finfo(aval.dtype).eps) / 16)
@@ -48,7 +48,7 @@ def error_ratios(system: System, limits: Limits, step: Step) -> tuple[Time, Time
     sizes = [jnp.maximum(jnp.abs(a), jnp.abs(b)) for a, b in zip(step.y0, step.y1, strict=True)]
     lenient = [float(jnp.finfo(size.dtype).eps) ** 0.5 * (1 + size) for size in sizes]
     errors = [e + 0 * size for e, size in zip(step.error, sizes, strict=True)]  # NaN if y overflows
-    strict, lax = (norm(errors, x, dtype) for x in (_allowed(system, limits, sizes), lenient))
+    strict, lax = (norm(errors, x, dtype) for x in (allowed_errors(system, limits, sizes), lenient))
     strict, lax = (jnp.where(jnp.isnan(ratio), jnp.inf, ratio) for ratio in (strict, lax))
     return strict, jnp.minimum(strict, lax)
 
@@ -74,7 +74,7 @@ def next_length(length: Time, ratio: Time) -> Time:
 def first_length(system: System, inputs: Inputs, slope: State) -> Time:
     """A guess from the slope and from how it changes, at the cost of one more evaluation."""
     y0, ts, dtype = inputs.y0, inputs.ts, inputs.ts.dtype
-    scales = _allowed(system, inputs.limits, [*map(jnp.abs, y0)])
+    scales = allowed_errors(system, inputs.limits, [*map(jnp.abs, y0)])
     size, speed = norm(y0, scales, dtype), norm(slope, scales, dtype)
     trial = jnp.where((size > 1e-5) & (speed > 1e-5), 0.01 * size / speed, 1e-6)
     t = aim(inputs, ts[0], -system.largest(-trial))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from objmod.ode import control
 from objmod.ode.failure import Report, Status, are_in_order
-from objmod.ode.probe import probed_step
+from objmod.ode.probe import probe_ratio
 from objmod.ode.step import NODES, State, Step, interpolate, take_step
 from objmod.ode.system import Inputs, System, choose, copies, direction, has_interior
 from objmod.ode.tape import Record, Tape
@@ -23,7 +23,7 @@ class Position(NamedTuple):
     y: State
     t: Float[Array, "*lanes"]
     target: Float[Array, "*lanes"]  # where the next step is to end
-    slope: State | None  # not kept where it is probed, since a checkpoint would have to hold it
+    slope: State | None  # `None` when resuming from a checkpoint, which does not hold it
 
 
 class Attempt(NamedTuple):
@@ -31,25 +31,20 @@ class Attempt(NamedTuple):
     accepted: Bool[Array, "*lanes"]
     is_finite: Bool[Array, "*lanes"]
     is_stuck: Bool[Array, "*lanes"]  # rejected, and no shorter step would move the time
+    evaluations: Int[Array, "*lanes"] | int
     following: Position
 
 
 def attempt(system: System, inputs: Inputs, at: Position) -> Attempt:
     """Try one step of one lane."""
-
-    def take(y: State, args: list[Any]) -> Step:
-        slope = functools.partial(system.slope, args=args)
-        return take_step(slope, y, at.t, t1, slope(y, at.t) if at.slope is None else at.slope)
-
     t1 = jnp.where(at.target == inputs.ts[-1], inputs.ts[-1], at.target)  # for its derivative
-    if system.probed is None:
-        step, probe_ratio = take(at.y, inputs.args), 0
-    else:
-        step, probe_ratio = probed_step(system, inputs, at.y, take)
+    slope = functools.partial(system.slope, args=inputs.args)
+    step = take_step(slope, at.y, at.t, t1, slope(at.y, at.t) if at.slope is None else at.slope)
+    probed, probes = (0, 0) if system.probed is None else probe_ratio(system, inputs, step)
 
     given, t, target = stop_gradient((inputs._replace(args=[]), at.t, at.target))
     ratio, lenient_ratio = control.error_ratios(system, given.limits, stop_gradient(step))
-    ratio = system.largest(jnp.maximum(ratio, probe_ratio))
+    ratio = system.largest(jnp.maximum(ratio, probed))
     length, shortest = jnp.abs(target - t), control.shortest_step(given.ts, t, target)
     is_shortest = length <= 2 * shortest
     accepted = jnp.where(is_shortest, system.largest(lenient_ratio), ratio) <= 1
@@ -62,7 +57,9 @@ def attempt(system: System, inputs: Inputs, at: Position) -> Attempt:
         None if at.slope is None else choose(accepted, step.last_slope, at.slope),
     )
     is_stuck = is_shortest & (~accepted | (given.limits.hmax < shortest) & (target != given.ts[-1]))
-    return Attempt(step, accepted, jnp.isfinite(lenient_ratio), is_stuck, following)
+    return Attempt(
+        step, accepted, jnp.isfinite(lenient_ratio), is_stuck, len(NODES) + probes, following
+    )
 
 
 class _Progress(NamedTuple):
@@ -70,6 +67,7 @@ class _Progress(NamedTuple):
     status: Int[Array, "*lanes"]
     steps: Int[Array, "*lanes"]
     rejected: Int[Array, "*lanes"]
+    evaluations: Int[Array, "*lanes"]
     recent: Int[Array, "*lanes"]  # the steps tried since one of the times was last reached
     reached: Int[Array, "*lanes"]  # how many of the times
 
@@ -77,18 +75,17 @@ class _Progress(NamedTuple):
 def _start(system: System, inputs: Inputs) -> tuple[_Progress, State]:
     y0, ts, limits = inputs.y0, inputs.ts, inputs.limits
     given = stop_gradient(inputs)
-    slope = system.slope(y0, ts[0], inputs.args) if system.probed is None else None
-    first = system.slope(given.y0, given.ts[0], given.args) if slope is None else slope
-    target = control.aim(given, given.ts[0], control.first_length(system, given, first))
+    slope = system.slope(y0, ts[0], inputs.args)
+    length = control.first_length(system, given, stop_gradient(slope))
     is_valid = are_in_order(ts) & jnp.isfinite(ts[-1] - ts[0]) & (limits.hmax > 0)
     is_valid &= (limits.rtol >= 0) & (limits.atol >= 0) & (limits.rtol + limits.atol > 0)
     if system.coupled:
         is_valid &= jnp.all(system.largest(ts) == -system.largest(-ts))
     status = jnp.where(is_valid, Status.RUNNING, Status.BAD_INPUT).astype(jnp.int32)
     zero = jnp.zeros_like(status)
-    at = Position(y0, ts[0], target, slope)
+    at = Position(y0, ts[0], control.aim(given, given.ts[0], length), slope)
     ys = [copies(y, ts.shape[0]) for y in y0] if has_interior(ts) else []
-    return _Progress(at, status, zero, zero, zero, is_valid.astype(jnp.int32)), ys
+    return _Progress(at, status, zero, zero, zero + 2, zero, is_valid.astype(jnp.int32)), ys
 
 
 def _advance(system: System, inputs: Inputs, was: _Progress) -> tuple[_Progress, Step, Record]:
@@ -109,7 +106,9 @@ def _advance(system: System, inputs: Inputs, was: _Progress) -> tuple[_Progress,
     at = choose(is_running, tried.following, was.at)
     steps, rejected = was.steps + accepted, was.rejected + (is_running & ~accepted)
     record = Record(was.at.y, was.at.t, was.at.target, accepted)
-    return _Progress(at, status, steps, rejected, recent, was.reached), tried.step, record
+    evaluations = was.evaluations + jnp.where(is_running, tried.evaluations, 0)
+    progress = _Progress(at, status, steps, rejected, evaluations, recent, was.reached)
+    return progress, tried.step, record
 
 
 def _is_behind(ts: Float[Array, " times"], index: Int[Array, ""], t: Float[Array, ""]) -> Any:
@@ -146,10 +145,8 @@ def _conclude(system: System, inputs: Inputs, end: _Progress, ys: State) -> tupl
     else:
         ys = [jnp.stack(pair[-count:]) for pair in zip(inputs.y0, end.at.y, strict=True)]
     reached = jnp.where(end.status == Status.OK, count, end.reached).astype(jnp.int32)
-    per_step = len(NODES) + (system.probed is not None)
-    evaluations = 2 + per_step * (end.steps + end.rejected)
     time = stop_gradient(end.at.t)
-    return ys, Report(end.status, time, reached, end.steps, end.rejected, evaluations)
+    return ys, Report(end.status, time, reached, end.steps, end.rejected, end.evaluations)
 
 
 def solve(system: System, inputs: Inputs, checkpoints: int = 0) -> tuple[State, Report, Any]:

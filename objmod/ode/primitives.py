@@ -101,7 +101,7 @@ def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Ope
     """`wanted` is the places of the open direction, or `None` if the cotangent is open."""
     system = problem.system
     if operands.directions and system.has_custom_vjp:
-        system.function = with_forward_mode(system.function)
+        system.pushed, system.pulled = with_forward_mode(system.function)
 
     def base(leaves: list[Any]) -> list[Any]:
         inputs = problem.inputs(leaves)

@@ -41,8 +41,8 @@ def _pushed_by_reverse(fn: Function) -> Function:
     return wrapped
 
 
-def with_forward_mode(fn: Function) -> Function:
-    """`fn`, such that `jax.jvp` may be taken of any code that calls it under `jax.vjp`."""
+def with_forward_mode(fn: Function) -> tuple[Function, Function]:
+    """`fn` for code under `jax.jvp`: one to call directly, and one to call under `jax.vjp`."""
     value = _pushed_by_reverse(fn)
 
     def backward(inputs: Any, cotangents: list[Any]) -> tuple[Any, ...]:
@@ -55,4 +55,4 @@ def with_forward_mode(fn: Function) -> Function:
 
     wrapped = jax.custom_vjp(value)
     wrapped.defvjp(lambda *inputs: (value(*inputs), inputs), backward)
-    return wrapped
+    return value, wrapped

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from objmod.core.jax_internals import (
     collective_axes,
@@ -71,11 +71,12 @@ class System:
 
         # Under jit it is traced once, not for each stage. But jit would keep what a rule captures.
         self.function = vector_field if self.has_custom_vjp else jax.jit(vector_field)
+        self.pushed = self.pulled = self.function  # as forward and reverse mode are to see it
 
-    def slope(self, y: State, t: Time, args: Sequence[Any]) -> State:
+    def slope(self, y: State, t: Time, args: Sequence[Any], function: Any = None) -> State:
         """The solver works in at least float32, and the field in the dtypes of `y0`."""
         narrow = [x.astype(aval.dtype) for x, aval in zip(y, self.state_types, strict=True)]
-        slopes = self.function(*narrow, t, *map(reusable, args))
+        slopes = (function or self.pushed)(*narrow, t, *map(reusable, args))
         return [k.astype(x.dtype) for k, x in zip(slopes, y, strict=True)]
 
     def map(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,7 +98,7 @@ class System:
         devices = tuple(sorted(varying_axes(jax.typeof(flags))))
         return jax.lax.pmax(flags.astype(jnp.int32), devices) > 0 if devices else flags
 
-    def largest(self, value: Float[Array, "..."]) -> Float[Array, "..."]:
+    def largest(self, value: Real[Array, "..."]) -> Real[Array, "..."]:
         """From inside a lane: the largest `value` among the lanes that are tied to it."""
         if not self.coupled:
             return value

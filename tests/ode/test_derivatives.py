@@ -161,11 +161,26 @@ def test_the_derivative_is_right_in_directions_that_y_does_not_take(mode):
     assert_near(jax.jit(jax.vmap(jacobian))(matrices, y0s), expm(2 * matrices), 5e-4)
 
 
-def test_the_gradient_of_a_weight_that_is_zero_is_right():
-    def end(gain):
-        return solve(lambda y, t: gain(jnp.cos(40 * t)), 0.0, [0, 3])[-1]
+def test_a_gradient_through_relu_takes_the_steps_of_the_plain_solve():
+    def loss(mlp):
+        y0 = jax.random.normal(key(), (8, 4))
+        ys, stats = solve(lambda y, t: 4 * mlp(y), y0, [0, 1], tol=1e-5, stats=True)
+        return ys.sum(), stats.steps
 
-    assert_near(om.filter_grad(end)(Gain(0)).w, np.sin(120) / 40, 2e-5)
+    mlp = nn.MLP(4, 4, 16, 1, jax.nn.relu, key=key())
+    _, _, steps = om.filter_vjp(loss, mlp, has_aux=True)
+    assert 10 < steps <= 1.2 * loss(mlp)[1]
+
+
+def test_the_gradient_is_right_where_a_resting_part_has_a_weight_or_a_jacobian_that_swings():
+    def end(gain, start):
+        def field(y, t):
+            return -y[0], gain(jnp.cos(40 * t)), jnp.cos(30 * t) * y[2]
+
+        return sum(y[-1] for y in solve(field, (1.0, 0.0, start), [0, 3]))
+
+    by_gain, by_start = om.filter_grad(end, (0, 1))(Gain(0), 0.0)
+    assert_near((by_gain.w, by_start), (np.sin(120) / 40, np.exp(np.sin(90) / 30)), 5e-5)
 
 
 def test_forward_transforms_of_a_module():
