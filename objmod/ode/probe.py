@@ -19,7 +19,7 @@ from jaxtyping import Array, Int
 
 from objmod.core.jax_internals import zeros_of_type
 from objmod.ode.control import allowed_errors, norm
-from objmod.ode.step import ERROR, NODES, ROWS, State, Step, Time, interpolate
+from objmod.ode.step import ERROR, ROWS, State, Step, Time, interpolate
 from objmod.ode.system import Inputs, System, copies
 
 _SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
@@ -79,13 +79,18 @@ def _resting_error(
         for position, aval in types.items()
     }
 
+    def by_stage(values: Any, slopes: Array) -> Array:
+        return jnp.asarray(values).reshape(-1, *[1] * (slopes.ndim - 1))
+
     def increment(weights: Any, slopes: Array) -> Array:
-        weights = jnp.asarray(weights, slopes.dtype).reshape(-1, *[1] * (slopes.ndim - 1))
-        return h.astype(slopes.dtype) * jnp.sum(weights * slopes, 0)
+        weighted = by_stage(weights, slopes).astype(slopes.dtype) * slopes
+        return h.astype(slopes.dtype) * weighted.sum(0)
 
     def add_stage(stage: Any, slopes: State) -> State:
-        t = step.t0 + jnp.asarray((0, *NODES), h.dtype)[stage] * h
-        y, weights = interpolate(step, t), jnp.asarray(_WEIGHTS, h.dtype)[stage]
+        is_stage = jnp.arange(_STAGES) == stage  # lanes on Explicit mesh axes cannot index a table
+        weights = jnp.where(is_stage[:, None], _WEIGHTS, 0).sum(0).astype(h.dtype)
+        t = step.t0 + jnp.minimum(weights.sum(), 1) * h  # a stage's weights add up to its node
+        y = interpolate(step, t)
         moved = [x + increment(weights, k) for x, k in zip(probe, slopes, strict=True)]
 
         def slope(y: State, chosen: dict[int, Any]) -> State:
@@ -96,8 +101,7 @@ def _resting_error(
             new = _jacobian(system, y, t, inputs.args)(moved)
         else:
             _, new = jax.jvp(slope, (y, {i: inputs.args[i] for i in types}), (moved, nudges))
-        put = jax.lax.dynamic_update_index_in_dim
-        return [put(k, x, stage, 0) for k, x in zip(slopes, new, strict=True)]
+        return [jnp.where(by_stage(is_stage, k), x, k) for k, x in zip(slopes, new, strict=True)]
 
     slopes = [copies(jnp.zeros_like(x), _STAGES) for x in step.y0]
     slopes = jax.lax.fori_loop(jnp.zeros_like(count), count, add_stage, slopes)

@@ -59,9 +59,9 @@ def test_no_lane_holds_a_gradient_of_a_shared_weight():
 
         return om.filter_vmap(om.filter_jit(lane))(y0s).sum()
 
-    text = jax.jit(jax.grad(loss)).lower(jnp.ones((7, 7)), jnp.ones((5, 7))).as_text()
-    assert "3x7xf32" in text  # the checkpoints
-    assert not any(shape in text for shape in ("5x7x7x", "7x5x7x", "7x7x5x"))
+    text = jax.jit(jax.grad(loss)).lower(jnp.ones((9, 9)), jnp.ones((5, 9))).as_text()
+    assert "3x9xf32" in text  # the checkpoints
+    assert not any(shape in text for shape in ("5x9x9x", "9x5x9x", "9x9x5x"))
 
 
 def test_a_collective_makes_the_lanes_one_system():
