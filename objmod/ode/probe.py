@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int
 
 from objmod.core.jax_internals import zeros_of_type
@@ -25,7 +24,7 @@ from objmod.ode.system import Inputs, System, copies
 _SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
 _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over `h**5`
 _STAGES = len(ERROR)
-_WEIGHTS = np.array([[*row, *[0] * (_STAGES - len(row))] for row in ((), *ROWS)])
+_WEIGHTS = [[*row, *[0.0] * (_STAGES - len(row))] for row in ((), *ROWS)]
 
 
 def _scattered(aval: Any, seed: int) -> Any:
@@ -88,7 +87,7 @@ def _resting_error(
 
     def add_stage(stage: Any, slopes: State) -> State:
         is_stage = jnp.arange(_STAGES) == stage  # lanes on Explicit mesh axes cannot index a table
-        weights = jnp.where(is_stage[:, None], _WEIGHTS, 0).sum(0).astype(h.dtype)
+        weights = jnp.where(is_stage[:, None], jnp.asarray(_WEIGHTS, h.dtype), 0).sum(0)
         t = step.t0 + jnp.minimum(weights.sum(), 1) * h  # a stage's weights add up to its node
         y = interpolate(step, t)
         moved = [x + increment(weights, k) for x, k in zip(probe, slopes, strict=True)]
