@@ -264,3 +264,18 @@ def test_the_recompile_warning_names_a_link_that_keeps_changing():
     with pytest.warns(om.RecompileWarning, match=r"trainer\.model keeps"):
         for trainer.model in models:
             jitted()
+
+
+def test_a_flag_or_a_text_that_chooses_the_module_is_watched():
+    class Tasks:
+        def __init__(self):
+            self.heads, self.average = {"a": Gain(2), "b": Gain(3)}, Gain(5)
+            self.task, self.use_average = "a", False
+
+        def weight(self):
+            return (self.average if self.use_average else self.heads[self.task]).w
+
+    tasks = Tasks()
+    jitted = om.filter_jit(tasks.weight)
+    for tasks.task, tasks.use_average in [("a", False), ("b", False), ("b", True), ("a", False)]:
+        assert [jitted() for _ in range(3)] == [tasks.weight()] * 3

@@ -182,8 +182,12 @@ class Routes:
 
         A module may yet be put where there is nothing. `vacancies` collects those paths from all
         of a function's traces, so that no two of them can match one call.
+
+        A flag or a text may choose among modules, as in `self.heads[self.task]`. So may a number,
+        but most numbers are counters, and each new value would be compiled anew.
         """
         walk = self._named
+        has_choice = len(walk.modules) > 1
         named = _on_routes(walk, walk.modules, self._first_static)
         for index, (holder, read, key, value) in enumerate(walk.links):
             is_cell = read is read_cell and is_users_function(walk.links[holder or 0].value)
@@ -191,7 +195,9 @@ class Routes:
             is_log = type(value) in (list, dict) and id(value) in kept.first  # as a callback's
             if not is_log and (is_cell or is_global or read is read_slot or key in walk.names):
                 vacancies |= {walk.path(index)} if _is_vacant(value) else set()
-                if walk.path(index) in vacancies:
+                if has_choice and type(value) in (bool, str):
+                    named[index] = exact
+                elif walk.path(index) in vacancies:
                     named.setdefault(index, _is_vacant)
         unnamed = _on_routes(self._any, self._unnamed, self._first_static)
         return [_guards(walk, named), _guards(self._any, unnamed)]
