@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import jax.extend.core as jex
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.linear_util import WrappedFun
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -127,7 +128,7 @@ def are_batched(arrays: Sequence[Any]) -> list[bool]:
 def twin_of(array: Any) -> Any:
     """Another object for the same memory. If a trace uses it, it lives while JAX keeps that."""
     with jax.core.eval_context():
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             data = jax.random.key_data(array)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
         # The public `make_array_from_single_device_arrays` would commit it to its devices.

@@ -10,6 +10,7 @@ import jax.tree_util as jtu
 
 from objmod.core.errors import BadTypeError
 from objmod.core.static import Keyed, fingerprint
+from objmod.lifting.debugging import diagnose
 from objmod.lifting.tracebacks import explain
 
 
@@ -33,6 +34,7 @@ class Transformed:
         try:
             return self._run(self._fn, args, kwargs, **self._options)
         except Exception as error:
+            diagnose(error, functools.partial(self, *args, **kwargs))
             explain(error)
             raise
 

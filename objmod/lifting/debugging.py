@@ -1,0 +1,78 @@
+"""Running as plain Python, and finding the cause of two errors that JAX reports without one."""
+
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from objmod.core.errors import ObjmodError
+from objmod.lifting.lift import LiftedCall
+from objmod.lifting.narrowing import would_wrap
+
+_PAGE = 'See "Escaped tracers" in the manual, docs/debugging.md.'
+_ESCAPED = (
+    "Likely cause: a traced value was stored outside every module (in a global, a list or a plain "
+    "object), or a plain JAX transform or solver closed over a module.\nKeep the value in a "
+    "module's field or return it, and use the matching objmod transform (om.filter_scan, "
+    f"om.filter_odeint, om.filter_custom_vjp, ...).\n{_PAGE}"
+)
+_ODEINT = (
+    "Likely cause: jax.experimental.ode.odeint was given a module, or a function that uses one. "
+    f"It handles only pure functions of floating arrays.\nUse om.filter_odeint.\n{_PAGE}"
+)
+
+
+class _Search(threading.local):
+    is_on = False
+
+
+_search = _Search()
+
+
+def is_jit_disabled() -> bool:
+    """Whether transforms must run their functions as plain Python, and compile nothing."""
+    return _search.is_on or jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def is_checking_numbers() -> bool:
+    """If so, JAX may raise after it has run a program, and the old arrays must still be there."""
+    return jax.debug_nans.value or jax.debug_infs.value
+
+
+def run_directly(fn: Any, args: Any, kwargs: Any) -> Any:
+    """`fn(*args, **kwargs)` on JAX arrays, with its writes made together or not at all."""
+    call = LiftedCall.of(fn, args, kwargs)
+    return call.commit(call.run([x if would_wrap(x) else jnp.asarray(x) for x in call.inputs]))
+
+
+def diagnose(error: Exception, again: Callable[[], Any]) -> None:
+    """Improve an error that is leaving a transform. `again()` repeats the transform's call."""
+    files = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
+    notes = getattr(error, "__notes__", ())
+    if isinstance(error, FloatingPointError):
+        is_located = not all(file.startswith(("objmod.", "jax.", "contextlib")) for file in files)
+        if is_checking_numbers() and not is_jit_disabled() and not is_located:
+            _locate(error, again)
+    elif _ESCAPED in notes or _ODEINT in notes or isinstance(error, ObjmodError):
+        return
+    elif "jax.experimental.ode" in files:
+        error.add_note(_ODEINT)
+    elif isinstance(error, jax.errors.UnexpectedTracerError):
+        error.add_note(_ESCAPED)
+
+
+def _locate(error: FloatingPointError, again: Callable[[], Any]) -> None:
+    """Run the Python again, dropping its writes, and give `error` the line where it stops."""
+    try:
+        _search.is_on = True
+        LiftedCall(lambda _: again()).run()
+    except FloatingPointError as found:
+        error.args, error.__cause__ = found.args, found.__cause__
+        error.with_traceback(found.__traceback__)
+    except Exception as other:
+        error.add_note(f"Running it again as plain Python, to find the line, raised {other!r}.")
+    finally:
+        _search.is_on = False
