@@ -29,6 +29,7 @@ nav:
       - reference-nn.md
   - Inside:
       - performance.md
+      - checks.md
       - architecture.md
 
 validation:

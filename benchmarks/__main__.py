@@ -6,7 +6,10 @@ import os
 import platform
 from importlib.metadata import version
 
-NAMES = ("dispatch", "state", "startup", "memory", "checkpoint", "layers", "decoding", "ode")
+NAMES = (
+    *("dispatch", "eager", "state", "startup", "memory"),
+    *("checkpoint", "layers", "decoding", "ode"),
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=", ".join(NAMES))
