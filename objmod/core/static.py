@@ -81,7 +81,7 @@ def cell_value(cell: CellType) -> Any:
 
 
 def fingerprint(value: Any, policy: Policy = ARGUMENT) -> Hashable:
-    if policy is SHALLOW and callable(value):
+    if policy is SHALLOW and callable(value) and not _is_filter(value):
         return Identity(value)
     if type(value) in ATOMS:
         return type(value), value
@@ -208,6 +208,11 @@ def changeable_within(value: Any) -> list[Any]:
 def _is_frozen_dataclass(value: Any) -> bool:
     params = getattr(type(value), "__dataclass_params__", None)
     return params is not None and params.frozen
+
+
+def _is_filter(value: Any) -> bool:
+    """`om.Not` and `om.All` are values, and callable only in order to refuse a call."""
+    return type(value).__module__ == "objmod.core.filters"
 
 
 def _field_values(value: Any) -> list[Any]:
