@@ -17,10 +17,10 @@ from objmod.core.outlines import Difference, first_difference
 from objmod.core.scope import Scope
 from objmod.core.slots import write_slots
 from objmod.core.tree import identical
-from objmod.lifting.changes import changes, refuse_reshaping
+from objmod.lifting.changes import changes
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall
-from objmod.lifting.values import common_dtype, conform, in_order_of, numbers_to_arrays, vary
+from objmod.lifting.values import common_dtype, in_order_of, numbers_to_arrays, vary
 
 
 class Carry:
@@ -40,12 +40,11 @@ class Carry:
         return [*map(jax.typeof, self.arrays)]
 
     def call(self, scope: Scope, fn: Callable[[Any], Any], arrays: Sequence[Any]) -> Any:
-        """`fn(carry)`, checking what it does to modules."""
+        """`fn(carry)`, checking that it writes to no module that is carried as a value."""
         carry = self.flat.rebuild(arrays)
         values = flatten_unchecked(carry, scope.is_outside).modules
         before = flatten_unchecked(values, scope.is_outside)
         result = fn(carry)
-        refuse_reshaping(scope, self.transform)
         after = flatten_unchecked(values, scope.is_outside)
         changed = [change.overlay.module for change in changes(scope)]
         written = [module for module in changed if id(module) in self._by_value]
@@ -119,7 +118,7 @@ class Carry:
             self.arrays[index] = vary(self.arrays[index], varying_axes(new))
         values = {slot.id: value for slot, value in zip(staged.reads, staged.values, strict=True)}
         varied = [
-            (slot, conform(values[slot.id], new))
+            (slot, vary(values[slot.id], varying_axes(new)))
             for slot, new in staged.update_types()
             if slot.id in values and varying_axes(new) - varying_axes(jax.typeof(values[slot.id]))
         ]

@@ -1,13 +1,13 @@
 """What a function changed in the modules from outside, and refusing what a transform cannot do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from objmod.core.errors import MutationError, StructureError
 from objmod.core.graph import add_field, flatten_loose
 from objmod.core.messages import describe
 from objmod.core.node import NO_MARKS, Node
-from objmod.core.outlines import first_difference, locate
+from objmod.core.outlines import Difference, first_difference, locate
 from objmod.core.scope import Overlay, Scope, refuse_escaped_fields
 from objmod.core.tree import Leaves, identical, join
 
@@ -40,18 +40,36 @@ def where(scope: Scope, module: Node, name: str) -> str:
     return locate(module, name, [overlay.module for overlay in scope.overlays.values()])
 
 
-def refuse_reshaping(scope: Scope, transform: str) -> None:
-    """Raise if a module from outside has changed its structure, or an array its type."""
-    for overlay, name, arrays in changes(scope):
-        old, new = overlay.before.get(name, NO_MARKS), overlay.fields.get(name, NO_MARKS)
-        difference = first_difference(flatten_loose(old), flatten_loose(new))
-        if difference or arrays is None:
-            path, was, now = difference or ("", describe(old), "one of another type or order")
+def _reshaping(change: Change) -> Difference | None:
+    overlay, name, arrays = change
+    old, new = overlay.before.get(name, NO_MARKS), overlay.fields.get(name, NO_MARKS)
+    difference = first_difference(flatten_loose(old), flatten_loose(new))
+    if difference is None and arrays is None:
+        return Difference("", describe(old), "one of another type or order")
+    return difference
+
+
+def reshapings(scope: Scope) -> list[Change]:
+    """The changes to the structure of a module from outside, or to the type of an array."""
+    return [change for change in changes(scope) if _reshaping(change)]
+
+
+def refuse_reshaping(
+    scope: Scope, transform: str, *, is_later: bool = False, but: Container[int] = ()
+) -> None:
+    """Raise if there are `reshapings`, `but` for those of the modules with these ids.
+
+    `is_later` is for the steps of a loop whose first step may make them.
+    """
+    for change in changes(scope):
+        overlay, name, _ = change
+        if id(overlay.module) not in but and (difference := _reshaping(change)):
+            path, was, now = difference
             raise StructureError(
                 f"{where(scope, overlay.module, join(name, path))} changed from {was} to {now} "
-                f"inside {transform}, which must keep structure, shapes and dtypes.\nHold what "
-                "varies in an array of fixed shape and dtype (om.buffer()), and make other "
-                "changes outside."
+                f"inside {transform}, which must keep structure, shapes and dtypes"
+                f"{' after its first step' * is_later}.\nHold what varies in an array of fixed "
+                "shape and dtype (om.buffer()), and make other changes outside."
             )
 
 

@@ -5,18 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from objmod.core.errors import BadValueError, StructureError
+from objmod.core.errors import BadTypeError, BadValueError, StructureError
 from objmod.core.graph import Flat
 from objmod.core.jax_internals import retyped, varying_axes
 from objmod.core.outlines import Difference, first_difference
 from objmod.lifting.changes import refuse_reshaping
+from objmod.lifting.debugging import is_jit_disabled, run_directly
 from objmod.lifting.lift import LiftedCall
+from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.rebinding import refusing_rebinds
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
+from objmod.lifting.unstaged import as_result, check_functions, is_concrete
 from objmod.lifting.values import (
     common_dtype,
     conform,
@@ -27,6 +31,7 @@ from objmod.lifting.values import (
 )
 
 R = TypeVar("R")
+_NOT_GIVEN: Any = object()
 
 
 def _choose(
@@ -39,11 +44,25 @@ def _choose(
         updates = [vary(after[n], axes) for n, axes in zip(written, varying, strict=True)]
         return [*map(conform, outputs, types)], updates
 
-    branches = [functools.partial(branch, program) for program in programs]
+    return _select(is_cond, selector, [functools.partial(branch, program) for program in programs])
+
+
+def _select(is_cond: bool, selector: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     return jax.lax.cond(selector, *branches) if is_cond else jax.lax.switch(selector, branches)
 
 
-def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any) -> Any:
+def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any, operand: Any) -> Any:
+    if operand is not _NOT_GIVEN:
+        if operands:
+            raise BadTypeError(f"{transform} takes `operand=` or positional operands, not both.")
+        operands = (operand,)
+    refuse_wrapping({"operands": operands, "the selector": selector}, "")
+    if is_jit_disabled() and is_concrete(selector):
+        # JAX checks the selector and chooses, as it does when it compiles.
+        numbered = [functools.partial(jnp.asarray, number) for number in range(len(fns))]
+        fn = fns[int(_select(transform == "filter_cond", selector, numbered))]
+        return run_directly(lambda *operands: as_result(fn(*operands)), operands, {})
+
     def conclude(call: LiftedCall, result: Any) -> list[Any]:
         refuse_reshaping(call.scope, transform)
         result = numbers_to_arrays(result)
@@ -71,7 +90,7 @@ def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any) ->
 
 def _result_types(staged: StagedCall) -> Flat:
     """A branch's pair (result, patches), with types in the place of arrays."""
-    graph, kept, _, updated = staged.outcome
+    graph, kept, updated = staged.outcome.graph, staged.outcome.kept, staged.outcome.updated
     return Flat(graph, staged.out_types[: len(staged.out_types) - len(updated)], [], kept)
 
 
@@ -103,6 +122,7 @@ def filter_cond(
     true_fn: Callable[..., R],
     false_fn: Callable[..., R],
     *operands: Any,
+    operand: Any = _NOT_GIVEN,
 ) -> R:
     """`jax.lax.cond` for functions that use modules. Only the taken branch's writes happen.
 
@@ -111,6 +131,7 @@ def filter_cond(
         true_fn: What to run if it is true.
         false_fn: What to run otherwise. It must return the same structure, shapes and dtypes.
         *operands: The arguments of either.
+        operand: A single argument, by JAX's older name for it.
 
     Example:
         >>> count = om.Shared(0)
@@ -120,12 +141,16 @@ def filter_cond(
         >>> print(om.filter_cond(False, bump, jnp.negative, jnp.array(3)), count.value)
         -3 0
     """
-    return _branch("filter_cond", pred, [true_fn, false_fn], operands)
+    check_functions("filter_cond", true_fn=true_fn, false_fn=false_fn)
+    return _branch("filter_cond", pred, [true_fn, false_fn], operands, operand)
 
 
 @explained
 def filter_switch(
-    index: int | Int[Array, ""], branches: Sequence[Callable[..., R]], *operands: Any
+    index: int | Int[Array, ""],
+    branches: Sequence[Callable[..., R]],
+    *operands: Any,
+    operand: Any = _NOT_GIVEN,
 ) -> R:
     """`jax.lax.switch` for functions that use modules. As there, `index` is clamped.
 
@@ -133,6 +158,7 @@ def filter_switch(
         index: One integer, which may be traced.
         branches: Functions that all return the same structure, shapes and dtypes.
         *operands: The arguments of the chosen one.
+        operand: A single argument, by JAX's older name for it.
 
     Example:
         >>> count = om.Shared(0)
@@ -144,4 +170,5 @@ def filter_switch(
     """
     if not (branches := list(branches)):
         raise BadValueError("filter_switch was given no branches. Pass at least one function.")
-    return _branch("filter_switch", index, branches, operands)
+    check_functions("filter_switch", **{f"branch {i}": fn for i, fn in enumerate(branches)})
+    return _branch("filter_switch", index, branches, operands, operand)

@@ -1,29 +1,41 @@
 """`filter_scan`, `filter_while_loop` and `filter_fori_loop`.
 
 Only the slots that the body writes are carried; those that it only reads are loop constants.
+
+If tracing the body shows a change of structure, that trace is run once, as the first step. The
+body is then traced again, on the modules as that step left them, for the rest of the loop.
 """
 
+import contextlib
+import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import Flat, flatten
-from objmod.core.jax_internals import slice_type
-from objmod.core.messages import as_tuple, describe, only_size
+from objmod.core.graph import flatten_loose
+from objmod.core.jax_internals import slice_type, stacked_type, zeros_of_type
+from objmod.core.messages import as_tuple, describe
 from objmod.core.scope import Scope
-from objmod.core.tree import is_array, join
+from objmod.core.tree import is_array
 from objmod.lifting.carry import Carry
-from objmod.lifting.lift import LiftedCall
+from objmod.lifting.changes import refuse_reshaping
+from objmod.lifting.debugging import is_jit_disabled
+from objmod.lifting.lift import LiftedCall, atomically
+from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.rebinding import refusing_rebinds
+from objmod.lifting.stacks import Stacks
 from objmod.lifting.staging import StagedCall
-from objmod.lifting.stand_ins import stand_in
 from objmod.lifting.tracebacks import explained
+from objmod.lifting.unstaged import as_result, check_functions, is_concrete
 from objmod.lifting.values import conform, numbers_to_arrays, vary_with
 
 C = TypeVar("C")
@@ -38,29 +50,118 @@ def _pick(env: Environment, numbers: Sequence[int]) -> Environment:
     return {number: env[number] for number in numbers}
 
 
-def _length(xs: Flat, length: int | None) -> int:
-    lengths = {} if length is None else {int(length): "length"}
-    for path, array in zip(xs.layout.paths, xs.arrays, strict=True):
-        if not array.shape:
-            raise BadValueError(
-                f"{join('xs', path)} is {describe(array)}, which has no axis to scan over.\n"
-                "Stack it (build layers under om.filter_vmap), or reach it by closure."
-            )
-        lengths.setdefault(array.shape[0], join("xs", path))
-    fix = "Give the arrays of xs equal leading axes, or pass `length` if there are none."
-    return only_size(lengths, "filter_scan needs one length", fix)
+def _run(linked: Linked, policy: Callable[..., Any], options: Any, *operands: Any) -> Any:
+    # A loop that was staged in spite of `disable_jit` is one that Python cannot run.
+    with jax.disable_jit(False):
+        return linked.run(policy, options, *operands)
 
 
-def _scan(programs: Sequence[Program], options: Any, env: Environment, init: Any, xs: Any) -> Any:
-    carried, stacked, length, reverse, unroll = options
+def _once(programs: Sequence[Program], _: None, env: Environment, arguments: Any) -> Any:
+    outputs, after = programs[0](arguments, env)
+    return [*map(jnp.asarray, [*outputs, *_pick(after, programs[0].writes).values()])]
+
+
+def _scan(programs: Sequence[Program], options: Any, env: Environment, *operands: Any) -> Any:
+    (carried, stacked, length, reverse, unroll), (init, counters, xs) = options, operands
 
     def step(state: Any, x: Any) -> Any:
-        carry, written = state
-        outputs, after = programs[0]([*carry, *x], env | written)
-        following = outputs[: len(carry)], _pick(after, carried)
+        carry, counters, written = state
+        outputs, after = programs[0]([*carry, *counters, *x[0]], env | written)
+        following = outputs[: len(carry)], [i + 1 for i in counters], _pick(after, carried)
         return _like(following, state), (outputs[len(carry) :], _pick(after, stacked))
 
-    return jax.lax.scan(step, (init, _pick(env, carried)), xs, length, reverse, unroll)
+    # JAX takes a symbolic length only from an array.
+    xs = xs, None if xs or isinstance(length, int) else jnp.arange(length)
+    length = length if isinstance(length, int) else None
+    return jax.lax.scan(step, (init, counters, _pick(env, carried)), xs, length, reverse, unroll)
+
+
+@dataclasses.dataclass
+class _Scan:
+    """A loop whose number of steps is known."""
+
+    fn: Callable[..., Any]
+    stacks: Stacks
+    reverse: bool
+    unroll: int
+    # For `filter_fori_loop`, which has no `xs`: gives the index of a step from its position.
+    index: Callable[[int], Any] | None = None
+
+    def counters(self, position: int) -> list[Any]:
+        return [self.index(position)] if self.index else []
+
+    def step(self, scope: Scope, value: Any, inputs: list[Any], may_reshape: bool) -> Any:
+        if self.index:
+            x, result = None, (self.fn(inputs[0], value), None)
+        else:
+            x, fix = self.stacks.enter(scope, inputs), "Return a pair (carry, y); y may be None."
+            result = as_tuple(self.fn(value, x), 2, "The function of filter_scan", fix)
+        self.stacks.leave(scope, x, self.name, may_reshape=may_reshape)
+        return result
+
+    @property
+    def name(self) -> str:
+        return "filter_fori_loop" if self.index else "filter_scan"
+
+    def stage(self, init: Any, *, is_first: bool) -> tuple[Carry, StagedCall]:
+        carry = Carry(init, self.name)
+        types = [*map(jax.typeof, self.counters(0)), *map(slice_type, self.stacks.arrays.values())]
+        with refusing_rebinds([self.fn, init], self.name) as stages:
+            stages.append(carry.stage_body(lambda *given: self.step(*given, is_first), types))
+        return carry, stages[0]
+
+    def loop(self, carry: Carry, staged: StagedCall, xs: list[Any], skipped: int) -> list[Any]:
+        """The arrays of `staged.outcome`, after all the steps but those `skipped`."""
+        linked = Linked([staged])
+        stacked = tuple(n for n in linked.written if linked.slots[n].id in self.stacks.arrays)
+        carried = tuple(n for n in linked.written if n not in stacked)
+        options = carried, stacked, self.stacks.length - skipped, self.reverse, self.unroll
+        operands = carry.arrays, self.counters(skipped), xs
+        (final, _, written), (ys, layers) = _run(linked, _scan, options, *operands)
+        return [*final, *ys, *_pick(written | layers, linked.programs[0].writes).values()]
+
+    def run(self, init: Any) -> Any:
+        stacks = self.stacks
+        if is_jit_disabled() and isinstance(stacks.length, int) and stacks.length:
+            return atomically(lambda: self.in_python(init))
+        carry, staged = self.stage(init, is_first=True)
+        if not stacks.reshapes_shared:
+            final, ys = staged.commit(self.loop(carry, staged, [*stacks.arrays.values()], 0))
+            return carry.flat.rebuild(final), ys
+        if stacks.length != 0:
+            return atomically(lambda: self.in_two_parts(carry, staged))
+        empty = [zeros_of_type(stacked_type(aval, 0, 0)) for aval in staged.out_types]
+        (_, ys), _ = staged.outcome.effects(empty)
+        return carry.flat.rebuild(carry.arrays), ys
+
+    def in_two_parts(self, carry: Carry, staged: StagedCall) -> Any:
+        stacks = self.stacks
+        first, rest = (-1, slice(None, -1)) if self.reverse else (0, slice(1, None))
+        arguments = [*carry.arrays, *self.counters(0), *stacks.at(first)]
+        outputs = _run(Linked([staged]), _once, None, arguments)
+        final, part = stacks.commit(first, staged.outcome, outputs)
+        parts = [part]
+        if stacks.length != 1:
+            carry, staged = self.stage(carry.flat.rebuild(final), is_first=False)
+            outputs = self.loop(carry, staged, stacks.at(rest), 1)
+            final, part = stacks.commit(rest, staged.outcome, outputs)
+            parts.insert(0 if self.reverse else 1, part)
+        return carry.flat.rebuild(final), stacks.stack(parts)
+
+    def in_python(self, carry: Any) -> Any:
+        def body(call: LiftedCall, carry: Any, inputs: list[Any]) -> list[Any]:
+            carry, y = self.step(call.scope, carry, inputs, may_reshape=True)
+            return call.finish((as_result(carry), y))
+
+        carry, parts, order = as_result(carry), [], slice(None, None, -1 if self.reverse else 1)
+        for position in range(self.stacks.length)[order]:
+            call, before = LiftedCall(body), flatten_loose(carry).kept
+            outputs = call.run(carry, [*self.counters(position), *self.stacks.at(position)])
+            carry, part = self.stacks.commit(position, call.outcome, outputs)
+            # A carried module that was replaced is a value, so it is stacked if it is in `y`.
+            replaced = set(map(id, before)) - set(map(id, flatten_loose(carry).kept))
+            parts.append(part._replace(kept=part.kept - replaced))
+        return carry, self.stacks.stack(parts[order])
 
 
 @explained
@@ -71,12 +172,16 @@ def filter_scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
+    *,
+    axes: Any = 0,
 ) -> tuple[C, Y]:
     """`jax.lax.scan` for functions that use modules.
 
-    Writes to captured and carried modules pass from step to step, and must keep structure,
-    shapes and dtypes. Modules in `xs` are stacked layers: each step gets one slice, and its
-    writes are stacked back.
+    Writes to captured and carried modules pass from step to step. The first step may also change
+    their structure, for instance to make a parameter; later steps must keep structure, shapes and
+    dtypes. Modules in `xs` are stacked layers: each step gets one slice, and its writes, new
+    arrays included, are stacked back.
 
     Args:
         fn: Takes `(carry, x)` and returns `(carry, y)`. The `y`s are stacked.
@@ -85,6 +190,9 @@ def filter_scan(
         length: The number of steps, needed if `xs` has no array.
         reverse: Go from the last slice to the first.
         unroll: How many steps to compile as one iteration, or `True` for all.
+        _split_transpose: Has no effect, as in JAX.
+        axes: Which arrays of `xs` are sliced (0), and which all the steps share (`None`), as in
+            `om.Axes({om.Rng: None, ...: 0})`. Writes to shared arrays pass from step to step.
 
     Example:
         >>> count = om.Shared(0)
@@ -94,25 +202,23 @@ def filter_scan(
         >>> print(*om.filter_scan(step, 0, jnp.array([1, 2, 3])), count.value)
         6 [0 1 3] 3
     """
-    carry = Carry(init, "filter_scan")
-    flat = flatten(xs)
-    length = _length(flat, length)
+    check_functions("filter_scan", fn=fn)
+    refuse_wrapping({"init": init, "xs": xs}, "")
+    return _Scan(fn, Stacks(xs, axes, length), bool(reverse), _checked_unroll(unroll)).run(init)
 
-    def body(scope: Scope, value: Any, slices: list[Any]) -> Any:
-        result = fn(value, stand_in(scope, flat, dict(enumerate(slices)), "scanned over"))
-        fix = "Return a pair (carry, y); y may be None."
-        return as_tuple(result, 2, "The function of filter_scan", fix)
 
-    with refusing_rebinds([fn, init], "filter_scan") as stages:
-        stages.append(staged := carry.stage_body(body, [*map(slice_type, flat.arrays)]))
-    linked = Linked(stages)
-    carried = tuple(number for number in linked.written if number in linked.env)
-    stacked = tuple(number for number in linked.written if number not in linked.env)
-    options = carried, stacked, length, reverse, unroll
-    (final, written), (ys, layers) = linked.run(_scan, options, carry.arrays, flat.arrays)
-    updates = [(written | layers)[number] for number in linked.programs[0].writes]
-    _, result = staged.commit([*final, *ys, *updates])
-    return carry.flat.rebuild(final), result
+def _checked_unroll(unroll: Any) -> int:
+    if not _is_integer(unroll, jnp.bool_) or isinstance(unroll, jax.core.Tracer) or unroll < 0:
+        raise BadValueError(f"unroll is a count of steps or a bool, not {describe(unroll)}.")
+    # JAX reads 0 as "all the steps", and a cache would take `True` for 1 and `False` for 0.
+    return int(not unroll) if jnp.result_type(unroll) == jnp.bool_ else int(unroll)
+
+
+def _is_integer(value: Any, *others: Any) -> bool:
+    if not is_array(value) and not isinstance(value, int | np.generic):
+        return False
+    dtype = jnp.result_type(value)
+    return not jnp.ndim(value) and (jnp.issubdtype(dtype, jnp.integer) or dtype in others)
 
 
 def _while(programs: Sequence[Program], written: Any, env: Environment, init: Any) -> Any:
@@ -132,14 +238,68 @@ def _while(programs: Sequence[Program], written: Any, env: Environment, init: An
     return final, slots
 
 
+def _bounded(programs: Sequence[Program], options: Any, env: Environment, init: Any) -> Any:
+    """`_while` as a scan of steps that do nothing once the predicate has failed."""
+    (test, body), (written, max_steps, go_type) = programs, options
+
+    def tested(state: Any) -> Any:
+        _, carry, slots = state
+        (go,), after = test(carry, env | slots)
+        return _like((go, carry, _pick(after, written)), state)
+
+    def stepped(state: Any) -> Any:
+        go, carry, slots = state
+        following, after = body(carry, env | slots)
+        return _like((go, following, _pick(after, written)), state)
+
+    # Without this, the backward pass would keep a copy of the weights for each step.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(state: Any, _: None) -> Any:
+        for run in (tested, stepped):
+            state = jax.lax.cond(state[0], run, lambda state: state, state)
+        return state, None
+
+    state = conform(jnp.array(True), go_type), init, _pick(env, written)
+    (_, final, slots), _ = jax.lax.scan(step, state, length=max_steps)
+    return final, slots
+
+
+def _checked_predicate(go: Any) -> Any:
+    go = numbers_to_arrays(go)
+    if not (is_array(go) or isinstance(go, np.generic)) or go.shape or go.dtype != bool:
+        raise BadTypeError(
+            f"The predicate of filter_while_loop returned {describe(go)}.\n"
+            "Return one boolean, such as `i < n` or `jnp.any(...)`."
+        )
+    return go
+
+
+class _TracedPredicate(Exception):
+    pass
+
+
+def _while_in_python(cond_fn: Any, body_fn: Any, carry: Any, max_steps: int | None) -> Any:
+    for _ in itertools.count() if max_steps is None else range(max_steps):
+        if not is_concrete(go := _checked_predicate(cond_fn(carry))):
+            raise _TracedPredicate
+        if not go:
+            break
+        carry = as_result(body_fn(carry))
+    return carry
+
+
 @explained
-def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], init: C) -> C:
+def filter_while_loop(
+    cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], init: C, *, max_steps: int | None = None
+) -> C:
     """`jax.lax.while_loop` for functions that use modules. The predicate may write too.
 
     Args:
         cond_fn: Takes the carry, and returns one boolean: whether to go on.
         body_fn: Takes the carry, and returns the next.
         init: The first carry.
+        max_steps: Stop after this many steps, without asking `cond_fn` again. The loop then has a
+            reverse derivative, which stores this many carries.
 
     Example:
         >>> count = om.Shared(0)
@@ -149,40 +309,72 @@ def filter_while_loop(cond_fn: Callable[[C], Any], body_fn: Callable[[C], C], in
         >>> print(om.filter_while_loop(lambda x: x < 5, bump, 1), count.value)
         8 3
     """
+    check_functions("filter_while_loop", cond_fn=cond_fn, body_fn=body_fn)
+    refuse_wrapping(init, "init")
+    if max_steps is not None:
+        if not _is_integer(max_steps) or isinstance(max_steps, jax.core.Tracer) or max_steps < 0:
+            raise BadValueError(
+                f"max_steps is a whole number that is not traced, not {describe(max_steps)}.\n"
+                "Test a traced limit in the predicate, and give its greatest value here."
+            )
+        max_steps = int(max_steps)
+    if is_jit_disabled():
+        with contextlib.suppress(_TracedPredicate):  # which undoes the steps so far
+            return atomically(
+                lambda: _while_in_python(cond_fn, body_fn, as_result(init), max_steps)
+            )
     carry = Carry(init, "filter_while_loop")
 
     def test(call: LiftedCall, arrays: list[Any]) -> list[Any]:
-        go = numbers_to_arrays(carry.call(call.scope, cond_fn, arrays))
-        if not is_array(go) or go.shape or go.dtype != bool:
-            raise BadTypeError(
-                f"The predicate of filter_while_loop returned {describe(go)}.\n"
-                "Return one boolean, such as `i < n` or `jnp.any(...)`."
-            )
-        return call.finish(go)
+        go = carry.call(call.scope, cond_fn, arrays)
+        refuse_reshaping(call.scope, "filter_while_loop")
+        return call.finish(_checked_predicate(go))
+
+    def step(scope: Scope, value: Any, _: list[Any]) -> Any:
+        value = body_fn(value)
+        refuse_reshaping(scope, "filter_while_loop")
+        return value, None
 
     with refusing_rebinds([cond_fn, body_fn, init], "filter_while_loop") as stages:
-        body = carry.stage_body(lambda _, value, __: (body_fn(value), None), [])
+        body = carry.stage_body(step, [])
         predicate = StagedCall(test).stage(carry.types)
         stages += [predicate, body]
     linked = Linked(stages)
-    outputs = linked.run(_while, linked.written, carry.arrays)
+    if max_steps is None:
+        outputs = _run(linked, _while, linked.written, carry.arrays)
+    else:
+        options = linked.written, max_steps, predicate.out_types[0]
+        outputs = _run(linked, _bounded, options, carry.arrays)
     final, written = vary_with(outputs, predicate.out_types[0])
     linked.commit(written)
     return carry.flat.rebuild(final)
 
 
 def _fori(
-    programs: Sequence[Program], options: Any, env: Environment, init: Any, bounds: Any
+    programs: Sequence[Program], written: Any, env: Environment, init: Any, bounds: Any
 ) -> Any:
-    written, known_bounds, index_type = options
-
     def step(index: Any, state: Any) -> Any:
         carry, slots = state
-        carry, after = programs[0]([*carry, conform(index, index_type)], env | slots)
+        carry, after = programs[0]([*carry, index], env | slots)
         return _like((carry, _pick(after, written)), state)
 
-    lower, upper = known_bounds or bounds
-    return jax.lax.fori_loop(lower, upper, step, (init, _pick(env, written)))
+    return jax.lax.fori_loop(*bounds, step, (init, _pick(env, written)))
+
+
+def _fori_with_traced_bounds(bounds: Any, index_type: Any, body_fn: Any, init: Any) -> Any:
+    def step(scope: Scope, value: Any, others: list[Any]) -> Any:
+        value = body_fn(others[0], value)
+        refuse_reshaping(scope, "filter_fori_loop with traced bounds")
+        return value, None
+
+    carry = Carry(init, "filter_fori_loop")
+    with refusing_rebinds([body_fn, init], "filter_fori_loop") as stages:
+        stages.append(carry.stage_body(step, [index_type]))
+    linked, bounds = Linked(stages), [conform(bound, index_type) for bound in bounds]
+    outputs = _run(linked, _fori, linked.written, carry.arrays, bounds)
+    final, written = vary_with(outputs, index_type)
+    linked.commit(written)
+    return carry.flat.rebuild(final)
 
 
 @explained
@@ -191,16 +383,21 @@ def filter_fori_loop(
     upper: int | Int[Array, ""],
     body_fn: Callable[[Int[Array, ""], C], C],
     init: C,
+    *,
+    unroll: int | bool | None = None,
 ) -> C:
     """`jax.lax.fori_loop` for functions that use modules.
 
-    As in JAX, reverse-mode differentiation needs bounds that are not traced.
+    As in JAX, reverse-mode differentiation needs bounds that are not traced. With such bounds
+    the first step may change the structure of modules, as in `filter_scan`.
 
     Args:
         lower: The first index.
         upper: The index at which to stop, which is not run.
         body_fn: Takes `(index, carry)`, and returns the next carry.
         init: The first carry.
+        unroll: How many steps to compile as one iteration, or `True` for all. It needs bounds that
+            are not traced.
 
     Example:
         >>> count = om.Shared(0)
@@ -210,20 +407,30 @@ def filter_fori_loop(
         >>> print(count.value)
         6
     """
-    bounds = lower, upper
-    if any(jnp.ndim(b) or not jnp.issubdtype(jnp.result_type(b), jnp.integer) for b in bounds):
+    check_functions("filter_fori_loop", body_fn=body_fn)
+    given = [jnp.asarray(x) if jax.export.is_symbolic_dim(x) else x for x in (lower, upper)]
+    if not all(map(_is_integer, given)):
         raise BadTypeError(
             f"filter_fori_loop was given the bounds {describe(lower)} and {describe(upper)}.\n"
             "Each must be one integer."
         )
-    is_traced = any(isinstance(bound, jax.core.Tracer) for bound in bounds)
-    index_type = jax.typeof(lower + upper)
-    carry = Carry(init, "filter_fori_loop")
-    with refusing_rebinds([body_fn, init], "filter_fori_loop") as stages:
-        stages.append(carry.stage_body(lambda _, x, i: (body_fn(i[0], x), None), [index_type]))
-    linked = Linked(stages)
-    options = linked.written, None if is_traced else (int(lower), int(upper)), index_type
-    outputs = linked.run(_fori, options, carry.arrays, bounds if is_traced else None)
-    final, written = vary_with(outputs, index_type)
-    linked.commit(written)
-    return carry.flat.rebuild(final)
+    refuse_wrapping({"lower": lower, "upper": upper, "init": init}, "")
+    index_type = jax.typeof(jnp.add(*given))
+    unroll = 1 if unroll is None else _checked_unroll(unroll)
+    if not all(map(is_concrete, given)):
+        if unroll != 1:
+            raise BadValueError(
+                "filter_fori_loop cannot unroll a loop whose bounds are traced.\n"
+                "Leave out `unroll`, or give Python integers as the bounds."
+            )
+        return _fori_with_traced_bounds(given, index_type, body_fn, init)
+    steps = range(*map(int, given))
+    if is_jit_disabled() and not steps:
+        return as_result(init)
+
+    def index(position: int) -> Any:
+        return jnp.asarray(
+            steps.start + position, None if index_type.weak_type else index_type.dtype
+        )
+
+    return _Scan(body_fn, Stacks(None, 0, len(steps)), False, unroll, index).run(init)[0]

@@ -33,10 +33,7 @@ def assert_exports(layer, shape, *inputs, call=lambda layer, x: layer(x)):
         assert_close(program(x), jax.jit(run)(x), 1e-4)
 
 
-UNSCANNED = [row for row in CHOSEN if row.name not in ("RNN", "Bidirectional")]
-
-
-@pytest.mark.parametrize("row", UNSCANNED, ids=lambda row: row.name)
+@pytest.mark.parametrize("row", CHOSEN, ids=lambda row: row.name)
 def test_every_layer_exports(row):
     """An example's first axis is time, unless it is the only one."""
     layer, example = row.build(key=KEY, dtype=jnp.float32), row.example
@@ -78,13 +75,14 @@ def test_a_window_follows_the_length_that_it_is_given(layer):
     "layer, call",
     [
         (nn.BatchNorm(2), masked),
+        (nn.RNN(nn.GRUCell(2, 2, **RANDOM), reverse=True), masked),
         (nn.GroupNorm(1, 2, spatial_dims=1), masked),
         (
             nn.MultiheadAttention(2, 1, window=1, **RANDOM),
             lambda layer, x: layer(x, key_mask=x[..., 0] > 0, bias=x @ x.mT, is_causal=True),
         ),
     ],
-    ids=["BatchNorm", "GroupNorm", "MultiheadAttention"],
+    ids=["BatchNorm", "RNN", "GroupNorm", "MultiheadAttention"],
 )
 def test_masks_export(layer, call):
     assert_exports(layer, "batch, time, 2", normal(2, 5, 2), call=call)

@@ -298,12 +298,6 @@ def test_the_body_of_a_scan_must_return_a_pair():
         om.filter_scan(lambda x, _: counter(x), 1.0, length=2)
 
 
-def test_stacked_layers_must_keep_their_structure():
-    layers = Pair(f32([1, 2]), None)
-    with refused(om.StructureError, "Pair.right", "None", "filter_scan", keeps=layers):
-        om.filter_scan(lambda _, m: (None, setattr(m, "right", m.left)), None, layers)
-
-
 def test_a_while_predicate_that_draws_keys_stops_where_the_python_loop_stops():
     def go(noisy, x):
         return noisy(0.0) < 0.9
