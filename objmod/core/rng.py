@@ -4,7 +4,7 @@ Checkpoints and published results depend on the sequence, so the arithmetic here
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -46,8 +46,16 @@ class Rng(Module):
                 f"Rng.key is a stack of keys, of shape {self.key.shape}, and cannot be drawn from."
                 "\nCall stacked modules under om.filter_vmap or om.filter_scan."
             )
-        self.key, drawn = advance(self.key)
-        return drawn
+        self.key, key = advance(self.key)
+        return key
+
+
+KeySource: TypeAlias = PRNGKeyArray | Rng  # what a layer's `key=` takes
+
+
+def drawn(key: KeySource) -> PRNGKeyArray:
+    """`key` itself, or the next key of a stream."""
+    return key() if isinstance(key, Rng) else key
 
 
 def typed_key(key: Any, taker: str) -> Key[Array, ""]:
@@ -86,7 +94,7 @@ def fork(key: Key[Array, "*replicas"], lane: Any = None) -> tuple[Any, Any]:
 
     With a `lane`, the new stream is that of `Rng(jax.random.fold_in(rng(), lane))`.
     """
-    following, drawn = advance(key)
+    following, seed = advance(key)
     if lane is not None:
-        drawn = _for_each(lambda key: jax.random.fold_in(key, lane), drawn)
-    return following, seed_stream(drawn)
+        seed = _for_each(lambda key: jax.random.fold_in(key, lane), seed)
+    return following, seed_stream(seed)

@@ -16,6 +16,8 @@ from objmod.core.tree import is_array
 class Shared(Module):
     """One array as a module, so that several modules can hold it.
 
+    It may stand for an array of a layer in `objmod.nn`. In your own module, read its `value`.
+
     Args:
         array: What `value` holds.
         kind: The array's kind, if not that of the fields that hold this module.

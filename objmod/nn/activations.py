@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 import objmod as om
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input
-from objmod.nn.parameters import check_dtype, floating, ready_for
+from objmod.nn.parameters import check_dtype, floating, held, ready_for
 
 
 class PReLU(om.Module):
@@ -32,7 +32,8 @@ class PReLU(om.Module):
         self.weight = jnp.full(num_parameters, init, dtype)
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        check_unstacked(self, self.weight, 1)
-        slope = self.weight[0] if self.weight.size == 1 else self.weight
+        weight = held(self.weight)
+        check_unstacked(self, weight, 1)
+        slope = weight[0] if weight.size == 1 else weight
         x = floating(checked_input(self, x, *slope.shape), slope)
         return jnp.where(x > 0, x, ready_for(x, slope) * x)

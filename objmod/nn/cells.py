@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_callable,
     check_shape,
@@ -40,14 +41,15 @@ class _Cell(om.Module):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         check_sizes(self, input_size=input_size, hidden_size=hidden_size)
         check_dtype(self, dtype)
         options: dict[str, Any] = {"weight_init": weight_init, "bias_init": bias_init}
+        keys = jax.random.split(drawn(key))
         self.input_proj, self.hidden_proj = (
             Linear(size, self.gates * hidden_size, use_bias=use_bias, dtype=dtype, key=k, **options)
-            for size, k in zip((input_size, hidden_size), jax.random.split(key), strict=True)
+            for size, k in zip((input_size, hidden_size), keys, strict=True)
         )
         self.input_size = input_size
         self.hidden_size = hidden_size
@@ -101,7 +103,7 @@ class RNNCell(_Cell):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         check_callable(self, "activation", activation, "Pass a function, such as jax.nn.relu.")
         inits: dict[str, Any] = {"weight_init": weight_init, "bias_init": bias_init}

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
+from objmod.core.rng import KeySource
 from objmod.nn.checks import check_divides, check_sizes, check_unstacked, checked_input, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import (
@@ -18,6 +19,7 @@ from objmod.nn.parameters import (
     ZEROS,
     add_bias,
     floating,
+    held,
     ready_for,
     weight_and_bias,
 )
@@ -64,7 +66,7 @@ class _Convolution(om.Module):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         check_sizes(self, in_channels=in_channels, out_channels=out_channels)
         check_divides(self, "groups", groups, in_channels=in_channels, out_channels=out_channels)
@@ -85,12 +87,13 @@ class _Convolution(om.Module):
 
     @property
     def _extents(self) -> tuple[int, ...]:
-        return extents_of(self.weight.shape[:-2], self.dilation)
+        return extents_of(held(self.weight).shape[:-2], self.dilation)
 
     def _checked(self, x: Any, channels: int) -> Inexact[Array, "..."]:
-        check_unstacked(self, self.weight, self.spatial_dims + 2)
+        weight = held(self.weight)
+        check_unstacked(self, weight, self.spatial_dims + 2)
         x = checked_input(self, x, *AXIS_NAMES[self.spatial_dims], channels)
-        return floating(x, self.weight)
+        return floating(x, weight)
 
     def _slide(
         self,
@@ -123,7 +126,8 @@ class Conv(_Convolution):
     """The base of `Conv1d`, `Conv2d` and `Conv3d`."""
 
     def __call__(self, x: Shaped[Array, "... in_channels"]) -> Inexact[Array, "... out_channels"]:
-        x = self._checked(x, self.weight.shape[-2] * self.groups)
+        weight = held(self.weight)
+        x = self._checked(x, weight.shape[-2] * self.groups)
         sizes = x.shape[-self.spatial_dims - 1 : -1]
         pairs = padding_for(self.padding, sizes, self._extents, self.stride)
         check_window_fits(self, sizes, pairs, self._extents)
@@ -131,7 +135,7 @@ class Conv(_Convolution):
         if self.padding_mode != "zeros" or is_symbolic(*map(sum, pairs)):
             x = _padded(x, pairs, self.padding_mode)
             pairs = ((0, 0),) * self.spatial_dims
-        return add_bias(self._slide(x, self.weight, self.stride, pairs), self.bias)
+        return add_bias(self._slide(x, weight, self.stride, pairs), held(self.bias))
 
 
 class ConvTranspose(_Convolution):
@@ -155,7 +159,7 @@ class ConvTranspose(_Convolution):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         super().__init__(
             *(in_channels, out_channels, kernel_size, stride, padding, dilation, groups),
@@ -177,7 +181,8 @@ class ConvTranspose(_Convolution):
             raise mismatch(self, expected, output_padding)
 
     def __call__(self, x: Shaped[Array, "... in_channels"]) -> Inexact[Array, "... out_channels"]:
-        x = self._checked(x, self.weight.shape[-1])
+        weight = held(self.weight)
+        x = self._checked(x, weight.shape[-1])
         steps, extents = x.shape[-self.spatial_dims - 1 : -1], self._extents
         axes = range(self.spatial_dims)
         spread = [(steps[i] - 1) * self.stride[i] + 1 for i in axes]
@@ -201,12 +206,12 @@ class ConvTranspose(_Convolution):
                 (before, sizes[i] + before) if is_cropped else (0, sizes[i] + before + after)
             )
             zeros.append((extents[i] - 1 - start, stop - spread[i]))
-        kernel = jnp.flip(_swap_channels(self.weight, self.groups), range(self.spatial_dims))
+        kernel = jnp.flip(_swap_channels(weight, self.groups), range(self.spatial_dims))
         y = self._slide(x, kernel, (1,) * self.spatial_dims, zeros, self.stride)
         if not is_cropped:
             for axis, pair in enumerate(pairs, y.ndim - self.spatial_dims - 1):
                 y = _fold_padding(y, axis, pair, self.padding_mode)
-        return add_bias(y, self.bias)
+        return add_bias(y, held(self.bias))
 
 
 def _swap_channels(kernel: Inexact[Array, "*size a b"], groups: int) -> Inexact[Array, "*size c d"]:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import checked_input, is_integer, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import cast, floating, widened
@@ -35,14 +36,14 @@ class Dropout(Tunable):
     shared_axes: tuple[int, ...] = ()
     training: bool = True
 
-    def __init__(self, rate: Setting = 0.5, *, shared_axes: Sequence[int] = (), key: PRNGKeyArray):
+    def __init__(self, rate: Setting = 0.5, *, shared_axes: Sequence[int] = (), key: KeySource):
         if not isinstance(shared_axes, Sequence) or not all(
             is_integer(axis) and axis < 0 for axis in shared_axes
         ):
             fix = "Count from the end, since there may be any number of batch axes."
             raise mismatch(self, "shared_axes to be negative integers", shared_axes, fix)
         self.rate = rate
-        self.rng = om.Rng(key)
+        self.rng = om.Rng(drawn(key))
         self.shared_axes = tuple(shared_axes)
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

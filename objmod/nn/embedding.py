@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Inexact, Integer, PRNGKeyArray, Real
+from jaxtyping import Array, Float, Inexact, Integer, Real
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,
@@ -20,7 +21,7 @@ from objmod.nn.checks import (
     mismatch,
 )
 from objmod.nn.meshes import gathered, out_sharding, spec_of
-from objmod.nn.parameters import cast, check_dtype, floating, project, widened
+from objmod.nn.parameters import cast, check_dtype, floating, held, project, widened
 
 
 class Embedding(om.Module):
@@ -52,11 +53,11 @@ class Embedding(om.Module):
         *,
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2),
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         check_sizes(self, num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         check_dtype(self, dtype)
-        weight = weight_init(key, (num_embeddings, embedding_dim), dtype)
+        weight = weight_init(drawn(key), (num_embeddings, embedding_dim), dtype)
         if padding_idx is not None:
             if not is_integer(padding_idx) or not -num_embeddings <= padding_idx < num_embeddings:
                 expected = f"padding_idx to be one of its {num_embeddings} ids"
@@ -67,11 +68,12 @@ class Embedding(om.Module):
         self.padding_idx = padding_idx
 
     def __call__(self, ids: Integer[Array, "*batch"]) -> Inexact[Array, "*batch embedding_dim"]:
-        check_unstacked(self, self.weight, 2)
-        ids = checked_input(self, _narrowed(ids, len(self.weight)))
+        weight = held(self.weight)
+        check_unstacked(self, weight, 2)
+        ids = checked_input(self, _narrowed(ids, len(weight)))
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise mismatch(self, "integer ids", describe(ids))
-        table, sharding = gathered(self.weight, ids), out_sharding(*spec_of(ids), None)
+        table, sharding = gathered(weight, ids), out_sharding(*spec_of(ids), None)
         # JAX's own indexing would clamp or wrap a bad id, and so hide it.
         vectors = table.at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
         if self.padding_idx is None:
@@ -83,9 +85,10 @@ class Embedding(om.Module):
         self, x: Inexact[Array, "*batch embedding_dim"]
     ) -> Inexact[Array, "*batch num_embeddings"]:
         """The dot product of `x` with every vector: the logits of a head tied to the table."""
-        check_unstacked(self, self.weight, 2)
-        x = floating(checked_input(self, x, self.weight.shape[1]), self.weight)
-        return project(x, self.weight.T)
+        weight = held(self.weight)
+        check_unstacked(self, weight, 2)
+        x = floating(checked_input(self, x, weight.shape[1]), weight)
+        return project(x, weight.T)
 
 
 def _narrowed(ids: Any, count: int) -> Any:

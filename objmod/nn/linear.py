@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import (
@@ -18,6 +19,7 @@ from objmod.nn.parameters import (
     ZEROS,
     add_bias,
     floating,
+    held,
     project,
     ready_for,
     weight_and_bias,
@@ -54,7 +56,7 @@ class Linear(om.Module):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         check_sizes(self, in_features=in_features, out_features=out_features)
         shape = in_features, out_features
@@ -65,20 +67,20 @@ class Linear(om.Module):
     @property
     def in_features(self) -> int:
         """The size of the input's last axis."""
-        return self.weight.shape[-2]
+        return held(self.weight).shape[-2]
 
     @property
     def out_features(self) -> int:
         """The size of the output's last axis."""
-        return self.weight.shape[-1]
+        return held(self.weight).shape[-1]
 
     def __call__(
         self, x: Shaped[Array, "*batch in_features"]
     ) -> Inexact[Array, "*batch out_features"]:
-        weight = self.weight
+        weight = held(self.weight)
         check_unstacked(self, weight, 2)
         x = floating(checked_input(self, x, weight.shape[0]), weight)
-        return add_bias(project(x, weight), self.bias)
+        return add_bias(project(x, weight), held(self.bias))
 
 
 class Einsum(om.Module):
@@ -115,7 +117,7 @@ class Einsum(om.Module):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         self.equation = equation
         inputs, weights, outputs = self._labels()
@@ -129,7 +131,7 @@ class Einsum(om.Module):
         count, *shape = (math.prod(sizes[x] for x in labels) for labels in (apart, summed, new))
         init = weight_init, bias_init if use_bias else None
         weight, bias = jax.vmap(lambda key: weight_and_bias(self, (*shape,), dtype, *init, key))(
-            jax.random.split(key, count)
+            jax.random.split(drawn(key), count)
         )
 
         def arranged(array: Array, labels: list[str], order: str) -> Array:
@@ -151,13 +153,14 @@ class Einsum(om.Module):
 
     def __call__(self, x: Shaped[Array, "..."]) -> Inexact[Array, "..."]:
         inputs, weights, outputs = self._labels()
-        check_unstacked(self, self.weight, len(weights))
-        sizes = dict(zip(weights, self.weight.shape, strict=True))
-        x = floating(checked_input(self, x, *[sizes.get(a, a) for a in inputs]), self.weight)
-        weight, batch = ready_for(x, self.weight, len(inputs)), x.ndim - len(inputs)
+        weight, bias = held(self.weight), held(self.bias)
+        check_unstacked(self, weight, len(weights))
+        sizes = dict(zip(weights, weight.shape, strict=True))
+        x = floating(checked_input(self, x, *[sizes.get(a, a) for a in inputs]), weight)
+        weight, batch = ready_for(x, weight, len(inputs)), x.ndim - len(inputs)
         pairs = zip(inputs + weights, spec_of(x)[batch:] + spec_of(weight), strict=True)
         axes = {label: entry for label, entry in pairs if entry}
         sharding = out_sharding(*spec_of(x)[:batch], *map(axes.get, outputs))
         y = jnp.einsum(f"...{inputs},{weights}->...{outputs}", x, weight, out_sharding=sharding)
         shape = [sizes.get(label, 1) for label in outputs]
-        return add_bias(y, None if self.bias is None else self.bias.reshape(shape))
+        return add_bias(y, None if bias is None else bias.reshape(shape))

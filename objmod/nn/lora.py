@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,
@@ -19,7 +20,7 @@ from objmod.nn.checks import (
 )
 from objmod.nn.lazy import Lazy
 from objmod.nn.linear import Linear
-from objmod.nn.parameters import cast, check_dtype, floating, project, widened
+from objmod.nn.parameters import cast, check_dtype, floating, held, project, store, widened
 from objmod.nn.weight_norms import Reparametrized
 
 T = TypeVar("T")
@@ -65,34 +66,36 @@ class LoRA(om.Module):
         *,
         alpha: float | None = None,
         dtype: DTypeLike = jnp.float32,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         if not isinstance(base, Linear):
             raise mismatch(self, "a Linear", describe(base), "For a whole model, use nn.add_lora.")
         check_sizes(self, rank=rank)
         check_dtype(self, dtype)
         self.scale = 1.0 if alpha is None else checked_number(self, "alpha", alpha) / rank
-        *stacked, inputs, outputs = base.weight.shape  # as the blocks of a `Stack` are
-        self.down = jax.random.normal(key, (*stacked, inputs, rank), dtype) / math.sqrt(inputs)
+        *stacked, inputs, outputs = held(base.weight).shape  # as the blocks of a `Stack` are
+        down = jax.random.normal(drawn(key), (*stacked, inputs, rank), dtype)
+        self.down = down / math.sqrt(inputs)
         self.up = jnp.zeros((*stacked, rank, outputs), dtype)
         self.base = om.freeze(base)
 
     @property
     def in_features(self) -> int:
         """The size of the input's last axis."""
-        return self.down.shape[-2]
+        return held(self.down).shape[-2]
 
     @property
     def out_features(self) -> int:
         """The size of the output's last axis."""
-        return self.up.shape[-1]
+        return held(self.up).shape[-1]
 
     def __call__(
         self, x: Shaped[Array, "*batch in_features"]
     ) -> Inexact[Array, "*batch out_features"]:
-        check_unstacked(self, self.down, 2)
-        x = floating(checked_input(self, x, self.in_features), self.down)
-        return self.base(x) + self.scale * project(project(x, self.down), self.up)
+        down, up = held(self.down), held(self.up)
+        check_unstacked(self, down, 2)
+        x = floating(checked_input(self, x, self.in_features), down)
+        return self.base(x) + self.scale * project(project(x, down), up)
 
     def merged(self) -> Linear:
         """A copy of `base` with the correction added to its weight. It is still frozen."""
@@ -100,10 +103,9 @@ class LoRA(om.Module):
             received = f"{describe(self.base)}, which has its own __call__"
             raise mismatch(self, "a base that computes x @ weight + bias, to merge it", received)
         merged = om.clone(self.base)
-        correction = self.scale * jnp.matmul(
-            widened(self.down), widened(self.up), precision="highest"
-        )
-        merged.weight = cast(widened(merged.weight) + correction, merged.weight.dtype)
+        weight, down, up = map(held, (merged.weight, self.down, self.up))
+        correction = self.scale * jnp.matmul(widened(down), widened(up), precision="highest")
+        store(merged, "weight", cast(widened(weight) + correction, weight.dtype))
         return merged
 
 
@@ -114,7 +116,7 @@ def add_lora(
     *,
     alpha: float | None = None,
     dtype: DTypeLike = jnp.float32,
-    key: PRNGKeyArray,
+    key: KeySource,
 ) -> T:
     """Wrap the `Linear` layers of `model` in `LoRA`, freeze all but the adapters, and return it.
 
@@ -140,20 +142,30 @@ def add_lora(
         fix = "Call om.materialize(model, *example_inputs) first."
         raise mismatch("add_lora", "a built model", f"lazy layers at {unbuilt}", fix)
     adaptable = om.All((om.Param, om.Frozen), om.Not((LoRA, Reparametrized)))
-    layers = {f"{path}.weight": layer for path, layer in om.modules(model, Linear)}
-    chosen = [layers[path] for path in om.state(model, om.All(where, adaptable)) if path in layers]
+    layers = _linears_by_weight(model)
+    chosen = [x for path in om.state(model, om.All(where, adaptable)) for x in layers.get(path, ())]
     if not chosen:
         paths = [path for path in om.state(model, adaptable) if path in layers]
         fix = f"Choose among: {', '.join(paths[:8])}{', ...' if len(paths) > 8 else ''}."
         expected = "`where` to match the weight of a Linear inside the model"
         raise mismatch("add_lora", expected, repr(where), fix if paths else "It has none to adapt.")
     om.replace(model, Linear, lambda layer: layer)  # raise now, if it will, before any is frozen
+    keys = jax.random.split(drawn(key), len(chosen))
     adapters = {
         id(layer): LoRA(layer, rank, alpha=alpha, dtype=dtype, key=layer_key)
-        for layer, layer_key in zip(chosen, jax.random.split(key, len(chosen)), strict=True)
+        for layer, layer_key in zip(chosen, keys, strict=True)
     }
     om.replace(model, Linear, lambda layer: adapters.get(id(layer), layer))
     return om.freeze(model, om.Not(LoRAParam))
+
+
+def _linears_by_weight(model: Any) -> dict[str, list[Linear]]:
+    """The layers that use each weight, by its first path. Tied layers have one weight."""
+    tied = {id(shared): f"{path}.value" for path, shared in om.modules(model, om.Shared)}
+    layers: dict[str, list[Linear]] = {}
+    for path, layer in om.modules(model, Linear):
+        layers.setdefault(tied.get(id(layer.weight), f"{path}.weight"), []).append(layer)
+    return layers
 
 
 def merge_lora(model: T) -> T:

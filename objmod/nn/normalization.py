@@ -19,7 +19,16 @@ from objmod.nn.checks import (
     checked_padding_mask,
     mismatch,
 )
-from objmod.nn.parameters import add_bias, cast, check_dtype, floating, ready_for, widened
+from objmod.nn.parameters import (
+    add_bias,
+    cast,
+    check_dtype,
+    floating,
+    held,
+    ready_for,
+    store,
+    widened,
+)
 from objmod.nn.settings import Setting, Tunable, current, setting
 from objmod.nn.sizes import is_surely_less, is_symbolic
 
@@ -50,23 +59,26 @@ class _Norm(Tunable):
         return tuple(range(-len(self.features), 0))
 
     def _checked(self, x: Any, *spatial: str) -> Float[Array, "..."]:
-        check_unstacked(self, self.weight, len(self.features))
-        check_unstacked(self, self.bias, len(self.features))
-        x = floating(checked_input(self, x, *spatial, *self.features), self.weight)
+        weight = held(self.weight)
+        check_unstacked(self, weight, len(self.features))
+        check_unstacked(self, held(self.bias), len(self.features))
+        x = floating(checked_input(self, x, *spatial, *self.features), weight)
         if jnp.iscomplexobj(x):
             raise mismatch(self, "a real input", x.dtype)
         return x
 
     def _scaled(self, y: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
-        y = y if self.weight is None else y * ready_for(y, self.weight, self.weight.ndim)
-        return cast(add_bias(y, self.bias), dtype)
+        weight = held(self.weight)
+        y = y if weight is None else y * ready_for(y, weight, weight.ndim)
+        return cast(add_bias(y, held(self.bias)), dtype)
 
     def _normalized(self, centered: Array, drift: Any, variance: Array, dtype: DTypeLike) -> Array:
         """Scale and shift `centered - drift`, in one pass where the statistics are small arrays."""
         scale = jax.lax.rsqrt(variance + self.eps)
-        if self.weight is not None:
-            scale = scale * ready_for(centered, self.weight)
-        shift = 0 if self.bias is None else ready_for(centered, self.bias)
+        weight, bias = held(self.weight), held(self.bias)
+        if weight is not None:
+            scale = scale * ready_for(centered, weight)
+        shift = 0 if bias is None else ready_for(centered, bias)
         return cast(centered * scale + (shift - drift * scale), dtype)
 
 
@@ -317,7 +329,7 @@ class BatchNorm(_Norm):
         self, x: Float[Array, "*batch features"], *, mask: Bool[Array, "*batch"] | None = None
     ) -> Float[Array, "*batch features"]:
         """Normalize `x`. Where `mask` is false, `x` is padding: it is ignored, and gives zeros."""
-        check_unstacked(self, self.running_mean, 1)
+        check_unstacked(self, held(self.running_mean), 1)
         x = self._checked(x)
         mask = checked_padding_mask(self, mask, x)
         wide = _unpadded(widened(x), mask)
@@ -327,8 +339,8 @@ class BatchNorm(_Norm):
             mean, centered, drift, variance = _moments(wide, mask, self._total, divisor)
             self._track(mean, jax.lax.stop_gradient(variance), count)
         else:
-            centered, drift = wide - cast(self.running_mean, wide.dtype), 0
-            variance = cast(self.running_var, wide.dtype)
+            centered, drift = wide - cast(held(self.running_mean), wide.dtype), 0
+            variance = cast(held(self.running_var), wide.dtype)
         return _unpadded(self._normalized(centered, drift, variance, x.dtype), mask)
 
     def _across_lanes(self, total: Any) -> Any:
@@ -361,10 +373,11 @@ class BatchNorm(_Norm):
     def _track(self, mean: Array, variance: Array, count: Any) -> None:
         momentum = current(self, "momentum")
 
-        def moved(running: Array, value: Array, needed: int) -> Array:
+        def move(name: str, value: Array, needed: int) -> None:
+            running = held(getattr(self, name))
             new = momentum * running + (1 - momentum) * cast(value, running.dtype)
             # A mask may leave too few values.
-            return jnp.where(count >= needed, cast(new, running.dtype), running)
+            store(self, name, jnp.where(count >= needed, cast(new, running.dtype), running))
 
-        self.running_mean = moved(self.running_mean, mean, 1)
-        self.running_var = moved(self.running_var, variance * count / jnp.maximum(count - 1, 1), 2)
+        move("running_mean", mean, 1)
+        move("running_var", variance * count / jnp.maximum(count - 1, 1), 2)

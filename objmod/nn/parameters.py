@@ -6,13 +6,30 @@ import jax
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+from jaxtyping import Array, Inexact, Shaped
 
+import objmod as om
+from objmod.core.node import Node
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import mismatch
 from objmod.nn.meshes import gathered, is_explicit, spec_of
 
 LECUN_NORMAL: Initializer = jax.nn.initializers.lecun_normal()
 ZEROS: Initializer = jax.nn.initializers.zeros
+
+
+def held(value: Any) -> Any:
+    """What a layer's field stands for: the array of an `om.Shared`, or else the value itself."""
+    # The first test is there for speed, since that against an abstract class is slow.
+    return value.value if isinstance(value, Node) and isinstance(value, om.Shared) else value
+
+
+def store(layer: om.Module, name: str, array: Shaped[Array, "..."]) -> None:
+    """Assign to a layer's field, or to the `om.Shared` in it, so that a tie holds."""
+    if isinstance(shared := getattr(layer, name), om.Shared):
+        shared.value = array
+    else:
+        setattr(layer, name, array)
 
 
 def check_dtype(layer: Any, dtype: DTypeLike) -> None:
@@ -72,9 +89,9 @@ def weight_and_bias(
     dtype: DTypeLike,
     weight_init: Initializer,
     bias_init: Initializer | None,
-    key: PRNGKeyArray,
+    key: KeySource,
 ) -> tuple[Inexact[Array, "*inputs outputs"], Inexact[Array, " outputs"] | None]:
     check_dtype(layer, dtype)
-    weight_key, bias_key = jax.random.split(key)
+    weight_key, bias_key = jax.random.split(drawn(key))
     bias = None if bias_init is None else bias_init(bias_key, shape[-1:], dtype)
     return weight_init(weight_key, shape, dtype), bias

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,
@@ -17,7 +18,7 @@ from objmod.nn.checks import (
     mismatch,
 )
 from objmod.nn.convolution import ConvTranspose
-from objmod.nn.parameters import cast, widened
+from objmod.nn.parameters import cast, held, store, widened
 from objmod.nn.settings import Tunable, setting
 
 
@@ -38,12 +39,16 @@ class Reparametrized(om.Module):
             raise mismatch(self, f"an axis of {name}, whose shape is {weight.shape}", repr(axis))
         self.axis = axis % weight.ndim - weight.ndim
 
+    def _path_in(self, arrays: dict[str, Array]) -> str:
+        """The weight's path in the layer, which is longer if an `om.Shared` holds it."""
+        return self.name if self.name in arrays else f"{self.name}.value"
+
     def _raw_weight(self) -> Float[Array, "..."]:
         arrays = om.state(self.layer, lambda _, x: jnp.issubdtype(x.dtype, jnp.floating))
-        if self.name not in arrays:
+        if (path := self._path_in(arrays)) not in arrays:
             expected = f"the name of a floating array of its layer, one of {list(arrays)}"
             raise mismatch(self, expected, repr(self.name))
-        return arrays[self.name]
+        return arrays[path]
 
     def _rows(self, weight: Float[Array, "..."]) -> Float[Array, "rows columns"]:
         return jnp.moveaxis(widened(weight), self.axis, 0).reshape(weight.shape[self.axis], -1)
@@ -51,7 +56,7 @@ class Reparametrized(om.Module):
     def _run_with(self, weight: Float[Array, "..."], args: Any, kwargs: Any) -> Any:
         """Call a copy of the layer that holds `weight`, and keep what else the call writes."""
         graph, before = om.split(self.layer)
-        before[self.name] = weight
+        before[self._path_in(before)] = weight
         copy = om.merge(graph, before)
         result = copy(*args, **kwargs)
         graph_after, after = om.split(copy)
@@ -92,9 +97,10 @@ class WeightNorm(Reparametrized):
             raise mismatch(self, f"{name} to be nonzero along axis {axis}", "zeros", fix)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        check_unstacked(self, self.scale, 1)
+        scale = held(self.scale)
+        check_unstacked(self, scale, 1)
         weight = self._raw_weight()
-        factors = self.scale / jnp.linalg.norm(self._rows(weight), axis=1)
+        factors = scale / jnp.linalg.norm(self._rows(weight), axis=1)
         factors = factors.reshape(-1, *[1] * (-self.axis - 1))
         return self._run_with(cast(weight * factors, weight.dtype), args, kwargs)
 
@@ -134,7 +140,7 @@ class SpectralNorm(Reparametrized, Tunable):
         eps: float = 1e-12,
         axis: int | None = None,
         *,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         output_axis = -2 if isinstance(layer, ConvTranspose) else -1
         super().__init__(layer, name, output_axis if axis is None else axis)
@@ -142,7 +148,7 @@ class SpectralNorm(Reparametrized, Tunable):
         self.n_power_iterations = n_power_iterations
         self.eps = checked_number(self, "eps", eps)
         matrix = self._rows(self._raw_weight())
-        shapes = zip(jax.random.split(key), matrix.shape, strict=True)
+        shapes = zip(jax.random.split(drawn(key)), matrix.shape, strict=True)
         u, v = (jax.random.normal(key, (size,), matrix.dtype) for key, size in shapes)
         self.u, self.v = self._iterated(matrix, u, v, 15)  # a fair estimate for the first call
 
@@ -161,13 +167,15 @@ class SpectralNorm(Reparametrized, Tunable):
         return u, v
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        check_unstacked(self, self.u, 1)
+        u, v = held(self.u), held(self.v)
+        check_unstacked(self, u, 1)
         weight = self._raw_weight()
         matrix = self._rows(weight)
-        u, v = self._iterated(matrix, self.u, self.v, self.n_power_iterations * self.training)
+        u, v = self._iterated(matrix, u, v, self.n_power_iterations * self.training)
         largest = jnp.abs(u @ matrix @ v)
         divisor = jnp.where(largest > self.eps, largest, 1)
         result = self._run_with(cast(weight / divisor, weight.dtype), args, kwargs)
         if self.training:
-            self.u, self.v = u, v
+            store(self, "u", u)
+            store(self, "v", v)
         return result
