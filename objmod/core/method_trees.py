@@ -13,9 +13,10 @@ import jax.tree_util as jtu
 
 from objmod.core.errors import MutationError
 from objmod.core.graph import Flat, flatten_unchecked
-from objmod.core.methods import NO_MODULE, Method
+from objmod.core.methods import NO_MODULE, Method, tracing_hooks
 from objmod.core.node import Node, label
 from objmod.core.outlines import first_difference
+from objmod.core.running import run_named
 from objmod.core.static import Keyed
 
 
@@ -62,3 +63,4 @@ def _unflatten(meta: Keyed, children: Iterable[Any]) -> Method:
 
 def register() -> None:
     jtu.register_pytree_with_keys(Method, _flatten, _unflatten)
+    tracing_hooks.append(run_named)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeAlias
 
+from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.node import Node
 
 # Called as `hook(method, call, *args, **kwargs)`; `call(*args, **kwargs)` runs the method.
@@ -24,6 +25,7 @@ class _Hooks(threading.local):
 
 
 _hooks = _Hooks()
+tracing_hooks: list[Hook] = []  # on every call that JAX traces; they are closest to the method
 NO_MODULE = object()
 _NOT_FORWARDED = frozenset(
     {"_target", "guarded", "__call__", "__get__", "__eq__", "__hash__"}
@@ -80,11 +82,12 @@ class Method(_Proxy):
 
     @property
     def __call__(self) -> Callable[..., Any]:
-        # As a property, it leaves no frame in tracebacks or between a warning and its caller.
+        # As a property, it adds no frame to an eager call, as between a warning and its caller.
         call, guarded = _target_of(self), _guarded_of(self)
         if guarded is not None:
             call = MethodType(guarded, call.__self__)
-        for hook in _hooks.active:
+        hooks = _hooks.active
+        for hook in hooks if current_trace() is EAGER else (*tracing_hooks, *hooks):
             call = functools.partial(hook, self, call)
         return call
 
@@ -120,8 +123,12 @@ class _Unbound(_Proxy):
             found = _target_of(self).__get__(module, cls)
         else:  # looked up each time, since a subclass may put another base before that one
             found = getattr(super(place[0], cls if module is None else module), place[1])
-        is_bound = type(found) is MethodType and found.__self__ is module
-        return Method(found.__func__, module) if is_bound else found
+        if type(found) is not MethodType or found.__self__ is not module:
+            return found
+        method = object.__new__(Method)  # every call comes here, and `__init__` would bind again
+        _set_target(method, found)
+        _set_guarded(method, None)
+        return method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._target(*args, **kwargs)

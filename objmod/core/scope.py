@@ -78,6 +78,9 @@ class Alias(NamedTuple):
 class Scope:
     """Make it outside JAX's transform and `run` it inside, so that it knows both traces."""
 
+    is_staging = False
+    log: list[Any] | None = None  # what `om.capture` saw here, if a lifted call will carry it out
+
     def __init__(self) -> None:
         self.parent = local.scope
         self.outer_trace = current_trace()
@@ -115,6 +118,8 @@ class Scope:
         # Nothing that holds a tracer may outlive the trace.
         self.trace = None
         self.overlays, self.aliases, self.lent = {}, {}, []
+        if self.log:
+            self.log.clear()
 
     def admit(self, module: Node, fields: Fields) -> None:
         """Prepare the overlay of a module on first touch. Transforms override this."""

@@ -9,10 +9,11 @@ from objmod.core.filters import Filter, matcher
 from objmod.core.graph import Flat, flatten, flatten_unchecked, survey
 from objmod.core.kinds import Param
 from objmod.core.layout import ROOT
-from objmod.core.messages import nothing_matched, refuse_unstorable
+from objmod.core.messages import describe, nothing_matched, refuse_unstorable
 from objmod.core.node import MARKS, NO_MARKS, Node, open_fields
 from objmod.core.scope import fields_of, write_all
 from objmod.core.tree import leaves_of, map_leaves
+from objmod.core.where import Where, name_if_selected, paths_for
 
 T = TypeVar("T")
 
@@ -34,36 +35,51 @@ def modules(obj: Any, cls: type[T] = Node) -> list[tuple[str, T]]:
     return [(path, module) for path, module in pairs if isinstance(module, cls)]
 
 
-def replace(obj: Any, cls: type[T], fn: Callable[[T], Any]) -> None:
-    """Swap each module of class `cls` below `obj` for `fn(module)`, in place.
+def replace(
+    obj: Any, where: Where = (), fn: Callable[[Any], Any] | None = None, *, cls: type | None = None
+) -> None:
+    """Swap each module below `obj` that `where` selects for `fn(module)`, in place.
 
-    A shared module is swapped once and stays shared. Replacements are not entered, so `fn` may
-    wrap the module that it is given.
+    A shared module is swapped once and stays shared. Neither a selected module nor its replacement
+    is entered, so `fn` may wrap the module that it is given.
 
     Args:
         obj: A module, or a list or dict that holds modules.
-        cls: The class of the modules to swap. If there is none, this raises.
+        where: A module class, a glob over the modules' paths, or a tuple, `om.All` or `om.Not` of
+            those. If it selects nothing, this raises.
         fn: Takes each such module, and returns what takes its place.
+        cls: Another name for `where`.
 
     Example:
-        >>> layers = [nn.Linear(2, 2, key=jax.random.key(0))]
-        >>> om.replace(layers, nn.Linear, lambda linear: nn.Identity())
-        >>> layers
-        [Identity()]
+        >>> layers = [nn.Linear(2, 2, key=jax.random.key(seed)) for seed in range(2)]
+        >>> om.replace(layers, om.All(nn.Linear, om.Not("0")), lambda linear: nn.Identity())
+        >>> layers[1]
+        Identity()
     """
-    flat = flatten_unchecked(obj, keep=lambda found: found is not obj and isinstance(found, cls))
+    if not callable(fn) or (cls is not None and where != ()):
+        raise BadTypeError(
+            "om.replace takes one `where`, and then a function.\n"
+            "Write om.replace(model, nn.Linear, lambda linear: ...)."
+        )
+    where = where if cls is None else cls
+    whole = flatten(obj, allow_hidden=True)
+    below = [(whole.modules[n], paths) for n, paths in paths_for(where, whole.layout).items()]
+    below = [(module, paths) for module, paths in below if module is not obj]
+    selected = {id(m): m for m, paths in below if name_if_selected(where, paths, m) is not None}
+    flat = flatten_unchecked(obj, keep=lambda found: id(found) in selected)
     targets = {id(module) for module in flat.kept}
     if not targets:
-        classes = sorted({type(module).__name__ for module in flat.modules if module is not obj})
-        raise nothing_matched("om.replace", cls, classes)
+        classes = sorted({type(module).__name__ for module, _ in below})
+        known = classes if isinstance(where, type) else [paths[0] for _, paths in below]
+        raise nothing_matched("om.replace", where, known)
     if not isinstance(obj, Node | list | dict) and _holds(obj, targets):
         raise BadValueError(
             "om.replace works in place, and cannot swap a module that a tuple or another "
             "immutable container holds outside any module.\nPass a module, a list or a dict."
         )
     # Depth first, so that an `fn` which draws keys meets the modules in the order of `modules`.
-    new = {id(m): fn(m) for _, m in modules(obj, cls) if id(m) in targets}
-    refuse_unstorable([*new.values()], f"A field that om.replace fills for {cls.__name__}")
+    new = {number: fn(module) for number, module in selected.items() if number in targets}
+    refuse_unstorable([*new.values()], f"A field that om.replace fills for {describe(where)}")
 
     def swap(tree: Any) -> Any:
         return map_leaves(lambda leaf: new.get(id(leaf), leaf), tree)

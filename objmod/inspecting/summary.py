@@ -15,8 +15,8 @@ from objmod.core.layout import ROOT
 from objmod.core.messages import describe
 from objmod.core.methods import hooked
 from objmod.core.node import Node
+from objmod.core.running import source_of
 from objmod.core.tree import is_array, leaves_of
-from objmod.lifting.tracebacks import source_of
 from objmod.transforms.abstract import filter_eval_shape
 
 # A new value for each summary makes jitted methods run their Python again.

@@ -5,7 +5,7 @@ A *placement* says how an array is divided among the lanes: an axis, or a partit
 """
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from objmod.core.errors import BadValueError, MutationError
@@ -14,9 +14,11 @@ from objmod.core.node import Fields, Node
 from objmod.core.rng import Rng, fork
 from objmod.core.scope import Scope
 from objmod.core.slots import Slot
+from objmod.core.tree import copy_containers
 from objmod.lifting.axes import Placements, for_each_argument
 from objmod.lifting.changes import where
 from objmod.lifting.lift import LiftedCall, Outputs
+from objmod.lifting.records import merged
 from objmod.lifting.stand_ins import stand_in
 
 
@@ -48,6 +50,10 @@ class LaneScope(Scope, abc.ABC):
     def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
         """Whether each array may differ between lanes that its placement does not tell apart."""
 
+    def lane_axis(self) -> tuple[Any, Callable[[Any], Any]]:
+        """The placement that gives an array a leading axis of lanes, and how to prepare one."""
+        return 0, lambda array: array
+
     def admit(self, module: Node, fields: Fields) -> None:
         super().admit(module, fields)
         if self.splits and isinstance(module, Rng) and "key" in fields:
@@ -72,7 +78,8 @@ class LaneScope(Scope, abc.ABC):
         """The body of `call`, for one lane. It also sets `call.placements`."""
         self.lane = lane
         args, kwargs = stand_in(self, flat, mapped, "mapped")
-        result = fn(*args, **kwargs)
+        # The function gets its own containers, since a call uses up an `eqx.nn.State`.
+        result = fn(*copy_containers(args), **copy_containers(kwargs))
         joined = self._join_streams()
 
         def place(outputs: Outputs) -> list[Any]:
@@ -83,7 +90,9 @@ class LaneScope(Scope, abc.ABC):
                     self.refuse_overflow(slot)
             return placements
 
-        return call.finish(result, place)
+        placement, prepare = self.lane_axis()
+        call.log[:] = [record.map(prepare) for record in merged(call.log)]
+        return call.finish(result, place, placement)
 
     def _placements(self, outputs: Outputs, args: Any, kwargs: Any, result: Any) -> list[Any]:
         is_old, entered = self.is_outside, self.given.modules

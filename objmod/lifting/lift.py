@@ -22,27 +22,36 @@ from objmod.core.slots import Slot, Write, slot_writes, storable
 from objmod.core.static import parts_within
 from objmod.core.tree import Skeleton, Static, skeleton_leaves
 from objmod.lifting.changes import changes
+from objmod.lifting.records import Record, Steps, arrays_in, log, refilled, repeated
 from objmod.lifting.stand_ins import refuse_edits_through_aliases
 
 
 class Outcome(NamedTuple):
-    """What a function did. Its arrays are those of `graph`, then one for each of `updated`."""
+    """What a function did. Its arrays are those of `graph`, of `records`, then of `updated`."""
 
     graph: GraphDef  # of the pair (result, patches)
     kept: list[Any]  # the modules from outside that `graph` refers to
     patched: list[Any]  # the module that each patch is for
     updated: list[Slot]
+    records: list[Record]  # with `None` for each array
 
     @property
     def result_skeleton(self) -> Skeleton:
         result, _ = self.graph.structure.root.children
         return result
 
-    def commit(self, arrays: Sequence[Any]) -> Any:
+    def commit(self, arrays: Sequence[Any], steps: Steps | None = None) -> Any:
         self.refuse_escaped_closures()
         result, writes = self.effects(arrays)
         write_all(writes)
+        self.pass_records_on(arrays, steps)
         return result
+
+    def pass_records_on(self, arrays: Sequence[Any], steps: Steps | None = None) -> None:
+        if self.records:
+            start = len(arrays) - len(self.updated) - len(arrays_in(self.records))
+            records = refilled(self.records, arrays[start:])
+            log(records if steps is None else repeated(records, steps))
 
     def effects(self, arrays: Sequence[Any]) -> tuple[Any, list[Write]]:
         """The result, and the writes to make. Raises if one would store an escaped tracer."""
@@ -75,7 +84,8 @@ class Outcome(NamedTuple):
 
     def map_modules(self, fn: Callable[[Any], Any]) -> "Outcome":
         updated = [Slot(fn(module), name, position) for module, name, position in self.updated]
-        return Outcome(self.graph, [*map(fn, self.kept)], [*map(fn, self.patched)], updated)
+        kept, patched = [*map(fn, self.kept)], [*map(fn, self.patched)]
+        return Outcome(self.graph, kept, patched, updated, self.records)
 
 
 class Outputs(NamedTuple):
@@ -103,6 +113,8 @@ class LiftedCall:
         self.body = body
         self.inputs = inputs
         self.scope = scope or Scope()
+        self.log: list[Record] = []
+        self.scope.log = self.log
 
     @classmethod
     def of(cls, fn: Any, args: Any, kwargs: Any, conclude: Any = None) -> Self:
@@ -122,8 +134,13 @@ class LiftedCall:
         """Call this inside JAX's transform."""
         return self.scope.run(self.body, self, *inputs)
 
-    def finish(self, result: Any, place: Callable[[Outputs], list[Any]] | None = None) -> list[Any]:
-        """Record what the function did, and give the arrays that must leave JAX's transform."""
+    def finish(
+        self, result: Any, place: Callable[[Outputs], list[Any]] | None = None, lanes: Any = None
+    ) -> list[Any]:
+        """Note what the function did, and give the arrays that must leave JAX's transform.
+
+        `place` gives the placement of each, but for the records' arrays, which all get `lanes`.
+        """
         scope = self.scope
         refuse_edits_through_aliases(scope)
         updated, updates, patched, patches = [], [], [], {}
@@ -139,16 +156,19 @@ class LiftedCall:
             patches[id(overlay)]._objmod_values[name] = overlay.fields.get(name, NO_MARKS)
         patches = [*patches.values()]
         flat = flatten((result, patches), scope.is_outside, allow_hidden=True)
-        self.outcome = Outcome(flat.graph, [*map(scope.original, flat.kept)], patched, updated)
+        kept, recorded = [*map(scope.original, flat.kept)], arrays_in(self.log)
+        records = refilled(self.log, itertools.repeat(None))
+        self.outcome = Outcome(flat.graph, kept, patched, updated, records)
         if place is not None:
             targets = dict(zip(map(id, patches), patched, strict=True))
             slots = [s._replace(module=targets.get(id(s.module), s.module)) for s in flat.slots]
             self.placements = place(Outputs(flat.arrays + updates, slots + updated, patches))
-        return flat.arrays + updates
+            self.placements[len(flat.arrays) : len(flat.arrays)] = [lanes] * len(recorded)
+        return flat.arrays + recorded + updates
 
-    def commit(self, arrays: Sequence[Any]) -> Any:
+    def commit(self, arrays: Sequence[Any], steps: Steps | None = None) -> Any:
         """Make the writes, all or none, and give the result. Call this outside JAX's transform."""
-        return self.outcome.commit(arrays)
+        return self.outcome.commit(arrays, steps)
 
 
 def atomically(fn: Callable[[], Any]) -> Any:

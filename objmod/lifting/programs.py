@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from objmod.core.graph import flatten_unchecked
 from objmod.core.jax_internals import (
@@ -26,6 +27,7 @@ from objmod.core.jax_internals import (
 from objmod.core.routes import Reach, Walk
 from objmod.core.slots import Slot, SlotId, write_slots
 from objmod.core.static import Identity, fingerprint, mutable_parts
+from objmod.lifting.records import refuse_uncounted
 from objmod.lifting.staging import StagedCall
 
 Environment: TypeAlias = dict[int, Any]
@@ -46,9 +48,11 @@ class Program:
 
 
 class Linked:
-    """Programs for `stages`."""
+    """Programs for `stages`. A transform `keeps_records` if it commits all of their outputs."""
 
-    def __init__(self, stages: Sequence[StagedCall], *_: Any):
+    def __init__(self, stages: Sequence[StagedCall], *_: Any, keeps_records: bool = False):
+        for staged in () if keeps_records else stages:
+            refuse_uncounted(staged.outcome.records)
         self._is_staging = staging_trace(current_trace()) is not None
         self.env: Environment = {}
         self.slots: dict[int, Slot] = {}
@@ -76,6 +80,18 @@ class Linked:
         if self._is_staging:
             return policy(self.programs, options, self.env, *operands)
         return _compiled(policy, self.programs, options)(self.env, *operands)
+
+
+def run_afresh(fn: Any, args: Any, kwargs: Any) -> Any:
+    """Like a jitted call, but traced each time. Equal operations are still compiled only once."""
+    staged = StagedCall.of(fn, args, kwargs).stage()
+    return staged.commit(Linked([staged], keeps_records=True).run(once, None, staged.inputs))
+
+
+def once(programs: Sequence[Program], _: None, env: Environment, arrays: Any) -> list[Any]:
+    """The policy that runs one program, and gives all the arrays of its outcome."""
+    outputs, after = programs[0](arrays, env)
+    return [*map(jnp.asarray, [*outputs, *[after[number] for number in programs[0].writes]])]
 
 
 @functools.lru_cache(maxsize=128)

@@ -25,6 +25,7 @@ from objmod.core.tree import arrays_of, join
 from objmod.lifting.axes import Placements
 from objmod.lifting.changes import Change, refuse_reshaping, reshapings, where
 from objmod.lifting.lift import Outcome
+from objmod.lifting.records import Steps
 from objmod.lifting.stand_ins import stand_in
 from objmod.lifting.values import in_order_of, numbers_to_arrays
 
@@ -137,7 +138,7 @@ class Stacks:
     # After steps
 
     def commit(
-        self, steps: int | slice, outcome: Outcome, arrays: Sequence[Any]
+        self, steps: int | slice, outcome: Outcome, arrays: Sequence[Any], loop: Steps | None = None
     ) -> tuple[Any, Part]:
         """Make the writes that later steps must see. Gives the carry, and all that is held back."""
         outcome.refuse_escaped_closures()
@@ -147,6 +148,7 @@ class Stacks:
         held = {(id(w[0]), w[1]): w for w in rewrites if id(w[0]) in self._reshaped_layers}
         shared = [write for write in rewrites if id(write[0]) not in self._reshaped_layers]
         write_all(shared + slot_writes(pair for pair in updates if pair[0].id not in self.arrays))
+        outcome.pass_records_on(arrays, loop)
         kept = set(map(id, outcome.kept))
         stored = flatten_unchecked([value for _, _, value in shared], lambda m: id(m) in kept)
         rows = {slot.id: array for slot, array in updates if slot.id in self.arrays}

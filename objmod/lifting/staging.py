@@ -26,6 +26,8 @@ from objmod.lifting.lift import LiftedCall
 
 
 class StagingScope(Scope):
+    is_staging = True
+
     def __init__(self) -> None:
         super().__init__()
         self.anchor: Any = None  # any tracer of the staging trace

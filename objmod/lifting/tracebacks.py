@@ -13,21 +13,16 @@ import jax
 
 from objmod.core.errors import ObjmodError
 from objmod.core.node import Node, open_fields
+from objmod.core.running import run_named, source_of
 from objmod.core.tree import join, leaves_with_paths
+from objmod.lifting.debugging import diagnose
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _NOTE = "Raised in the module at "
-_MACHINERY = ("objmod.core.", "objmod.lifting.", "objmod.transforms.", "objmod.ode.")
+_MACHINERY = tuple(f"objmod.{x}." for x in ("core", "lifting", "transforms", "ode", "inspecting"))
 _GLUE = (*_MACHINERY, "jax.", "contextlib")
-
-
-def source_of(module: Node) -> Node:
-    """The user's own module, if `module` stands in for one."""
-    while (original := module._objmod_home.original) and (found := original()) is not None:
-        module = found
-    return module
 
 
 def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
@@ -45,6 +40,12 @@ def _called_module(frame: FrameType) -> Node | None:
     return module if isinstance(module, Node) else None
 
 
+def _running_module(frame: FrameType) -> Node | None:
+    """The hook on traced calls knows the module. An eager call or a constructor shows `self`."""
+    module = frame.f_locals.get("module") if frame.f_code is run_named.__code__ else None
+    return module if isinstance(module, Node) else _called_module(frame)
+
+
 def _modules_in(value: Any, path: str) -> list[tuple[str, Node]]:
     with contextlib.suppress(Exception):  # a variable or a broken field may hold anything
         return [(at, x) for at, x in leaves_with_paths(value, path) if isinstance(x, Node)]
@@ -53,7 +54,10 @@ def _modules_in(value: Any, path: str) -> list[tuple[str, Node]]:
 
 def _roots(frame: FrameType) -> Iterator[tuple[str, Node]]:
     """The modules that a frame's variables hold, each with a name to start a path with."""
-    if _is_in(frame, _GLUE) and _called_module(frame) is None:
+    if _is_in(frame, _GLUE) and _running_module(frame) is None:
+        return
+    if frame.f_code is run_named.__code__:
+        yield type(module := frame.f_locals["module"]).__name__, module
         return
     named = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
     for name, value in [*frame.f_locals.items(), *named.items()]:
@@ -82,7 +86,7 @@ def _path_to(target: Node, frames: list[FrameType]) -> str | None:
 
 
 def _note_path(error: Exception, frames: list[FrameType]) -> None:
-    called = [module for module in map(_called_module, frames) if module is not None]
+    called = [module for module in map(_running_module, frames) if module is not None]
     path = _path_to(source_of(called[-1]), frames) if called else None
     if path is not None:
         # A transform further in may have left a note, from the part of the stack that it saw.
@@ -123,6 +127,7 @@ def explained(transform: Callable[P, R]) -> Callable[P, R]:
         try:
             return transform(*args, **kwargs)
         except Exception as error:
+            diagnose(error, functools.partial(transform, *args, **kwargs))
             explain(error)
             raise
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
 
 import objmod as om
+from objmod.inspecting.capturing import is_recorded, record
 from objmod.nn.cache import KeyValueCache, has_room
 from objmod.nn.checks import (
     check_callable,
@@ -35,6 +36,9 @@ from objmod.nn.sizes import is_symbolic
 
 class MultiheadAttention(om.Module):
     """Scaled dot-product attention with several heads, between learned projections.
+
+    For `om.capture`, each call records its `weights`, after dropout, as
+    `(*batch, heads, queries, keys)`. A capture that selects them does without a fused kernel.
 
     Args:
         embed_dim: The number of features of the queries and of the output.
@@ -273,8 +277,10 @@ class MultiheadAttention(om.Module):
             bias = self._per_head("a bias", bias, (*batch, heads, queries, keys))
 
         reach = Reach(is_causal, span, None if cache is None else start)
+        is_shown = is_recorded(self, "weights")
+        show = functools.partial(record, self, "weights") if is_shown else None
         gather = functools.partial(
-            attend, q, bias=bias, reach=reach, dropout=dropout, implementation=kernel
+            attend, q, bias=bias, reach=reach, dropout=dropout, implementation=kernel, show=show
         )
         if cache is None:
             gathered = gather(cast(k, q.dtype), cast(v, q.dtype), masks=masks)

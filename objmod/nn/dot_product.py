@@ -42,14 +42,14 @@ def attend(
     reach: Reach,
     dropout: Callable[..., Any] | None,
     implementation: Implementation | None,
+    show: Callable[[Float[Array, "*batch heads queries keys"]], None] | None = None,
 ) -> Float[Array, "*batch queries heads head_dim"]:
-    """`bias` and `masks` broadcast to `(*batch, heads, queries, keys)`."""
+    """`bias` and `masks` broadcast to the shape of the weights, which are given to `show`."""
     queries, keys = q.shape[-3], k.shape[-3]
-    # JAX's attention has no dropout, takes the softmax of float64 in float32, and asks XLA for a
-    # float16 product that some backends lack.
-    by_hand = dropout is not None or (
-        q.dtype in (jnp.float16, jnp.float64) and implementation != "cudnn"
-    )
+    # JAX's attention has no dropout, hides its weights, takes the softmax of float64 in float32,
+    # and asks XLA for a float16 product that some backends lack.
+    is_unsupported = q.dtype in (jnp.float16, jnp.float64) and implementation != "cudnn"
+    by_hand = dropout is not None or show is not None or is_unsupported
     is_square = reach.start is None and isinstance(keys, int) and queries == keys
     if is_square and not by_hand and not masks and bias is None:
         # Every query sees itself, and a fused kernel can skip the keys that are out of reach.
@@ -66,7 +66,9 @@ def attend(
         # A mask only makes a logit very low, and a padding bias may make the others lower still.
         bias, allowed = jnp.where(sees_a_key, jnp.where(allowed, bias, -jnp.inf), 0), None
     if by_hand:
-        gathered = _by_hand(q, k, v, bias, allowed, dropout)
+        gathered, weights = _by_hand(q, k, v, bias, allowed, dropout)
+        if show is not None:
+            show(weights if sees_a_key is None else jnp.where(sees_a_key, weights, 0))
     else:
         gathered = _by_jax(q, k, v, bias, allowed, implementation=implementation)
     if sees_a_key is None:
@@ -75,15 +77,17 @@ def attend(
     return jnp.where(jnp.atleast_2d(sees_a_key[..., 0]).swapaxes(-1, -2)[..., None], gathered, 0)
 
 
-def _by_hand(q: Array, k: Array, v: Array, bias: Any, allowed: Any, dropout: Any) -> Array:
+def _by_hand(
+    q: Array, k: Array, v: Array, bias: Any, allowed: Any, dropout: Any
+) -> tuple[Array, Array]:
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     logits = jnp.einsum("...qhd,...khd->...hqk", widened(q), widened(k))
     logits = logits / math.sqrt(q.shape[-1]) + (0 if bias is None else bias)
     if allowed is not None:
         logits = jnp.where(allowed, logits, jnp.finfo(logits.dtype).min)
     weights = jax.nn.softmax(logits)
-    weights = weights if dropout is None else dropout(weights)
-    return jnp.einsum("...hqk,...khd->...qhd", cast(weights, v.dtype), v)
+    weights = cast(weights if dropout is None else dropout(weights), v.dtype)
+    return jnp.einsum("...hqk,...khd->...qhd", weights, v), weights
 
 
 def _by_jax(q: Array, *others: Any, **options: Any) -> Array:

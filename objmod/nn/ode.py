@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 import objmod as om
+from objmod.inspecting.capturing import record
 from objmod.nn.checks import check_callable, checked_input, describe, mismatch
 from objmod.nn.parameters import cast, floating, widened
 from objmod.nn.settings import Setting, Tunable, current, setting
@@ -37,7 +38,8 @@ class NeuralODE(Tunable):
     """Solves `dy/dt = field(y, t, *args)` by `om.filter_odeint`, in at least float32.
 
     A batch is one system, whose examples share their steps; map the layer to give each its own.
-    Every option but Diffrax's is also an attribute that may be assigned.
+    Every option but Diffrax's is also an attribute that may be assigned. For `om.capture`, each
+    call records its `stats`.
 
     Args:
         field: The vector field: a module or a function.
@@ -140,5 +142,6 @@ class NeuralODE(Tunable):
         options = self._solve_options() | {name: current(self, name) for name in ("rtol", "atol")}
         start = jax.tree.map(widened, y0)
         ys, counts = om.filter_odeint(slope, start, times, *args, stats=True, **options)
+        record(self, "stats", counts)
         y = jax.tree.map(lambda y, given: cast(y[-1] if ts is None else y, given.dtype), ys, y0)
         return (y, counts) if stats else y

@@ -30,8 +30,9 @@ from objmod.lifting.changes import refuse_reshaping
 from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall, atomically
 from objmod.lifting.narrowing import refuse_wrapping
-from objmod.lifting.programs import Environment, Linked, Program
+from objmod.lifting.programs import Environment, Linked, Program, once
 from objmod.lifting.rebinding import refusing_rebinds
+from objmod.lifting.records import Steps
 from objmod.lifting.stacks import Stacks
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
@@ -54,11 +55,6 @@ def _run(linked: Linked, policy: Callable[..., Any], options: Any, *operands: An
     # A loop that was staged in spite of `disable_jit` is one that Python cannot run.
     with jax.disable_jit(False):
         return linked.run(policy, options, *operands)
-
-
-def _once(programs: Sequence[Program], _: None, env: Environment, arguments: Any) -> Any:
-    outputs, after = programs[0](arguments, env)
-    return [*map(jnp.asarray, [*outputs, *_pick(after, programs[0].writes).values()])]
 
 
 def _scan(programs: Sequence[Program], options: Any, env: Environment, *operands: Any) -> Any:
@@ -112,7 +108,7 @@ class _Scan:
 
     def loop(self, carry: Carry, staged: StagedCall, xs: list[Any], skipped: int) -> list[Any]:
         """The arrays of `staged.outcome`, after all the steps but those `skipped`."""
-        linked = Linked([staged])
+        linked = Linked([staged], keeps_records=True)
         stacked = tuple(n for n in linked.written if linked.slots[n].id in self.stacks.arrays)
         carried = tuple(n for n in linked.written if n not in stacked)
         options = carried, stacked, self.stacks.length - skipped, self.reverse, self.unroll
@@ -126,7 +122,8 @@ class _Scan:
             return atomically(lambda: self.in_python(init))
         carry, staged = self.stage(init, is_first=True)
         if not stacks.reshapes_shared:
-            final, ys = staged.commit(self.loop(carry, staged, [*stacks.arrays.values()], 0))
+            outputs = self.loop(carry, staged, [*stacks.arrays.values()], 0)
+            final, ys = staged.commit(outputs, Steps(stacks.length, self.reverse))
             return carry.flat.rebuild(final), ys
         if stacks.length != 0:
             return atomically(lambda: self.in_two_parts(carry, staged))
@@ -138,13 +135,14 @@ class _Scan:
         stacks = self.stacks
         first, rest = (-1, slice(None, -1)) if self.reverse else (0, slice(1, None))
         arguments = [*carry.arrays, *self.counters(0), *stacks.at(first)]
-        outputs = _run(Linked([staged]), _once, None, arguments)
+        outputs = _run(Linked([staged], keeps_records=True), once, None, arguments)
         final, part = stacks.commit(first, staged.outcome, outputs)
         parts = [part]
         if stacks.length != 1:
             carry, staged = self.stage(carry.flat.rebuild(final), is_first=False)
             outputs = self.loop(carry, staged, stacks.at(rest), 1)
-            final, part = stacks.commit(rest, staged.outcome, outputs)
+            loop = Steps(stacks.length - 1, self.reverse)
+            final, part = stacks.commit(rest, staged.outcome, outputs, loop)
             parts.insert(0 if self.reverse else 1, part)
         return carry.flat.rebuild(final), stacks.stack(parts)
 

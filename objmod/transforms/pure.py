@@ -1,5 +1,6 @@
 """`pure`: the bridge from modules to libraries that expect immutable pytrees."""
 
+import weakref
 from typing import Any, Generic, Literal, TypeVar
 
 import equinox as eqx
@@ -9,6 +10,7 @@ from objmod.core.errors import BadValueError
 from objmod.core.graph import GraphDef, flatten_unchecked, survey, unflatten
 from objmod.core.messages import refuse_unstorable
 from objmod.core.rng import Rng, fork
+from objmod.core.tokens import watch_notes
 from objmod.lifting.changes import refuse_writes
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.tracebacks import explained
@@ -30,7 +32,12 @@ class Snapshot(eqx.Module, Generic[T]):
     @explained
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn: Any = self.unwrap()
-        streams = {id(x) for x in flatten_unchecked(fn).modules if isinstance(x, Rng)}
+        copies = flatten_unchecked(fn).modules
+        streams = {id(x) for x in copies if isinstance(x, Rng)}
+        if (notes := watch_notes()) and (source := notes.snapshots.get(id(self.graph))):
+            for copy, module in zip(copies, source.modules, strict=True):  # gives it their paths
+                home = copy._objmod_home._replace(original=weakref.ref(module))
+                object.__setattr__(copy, "_objmod_home", home)
 
         def body(call: LiftedCall) -> list[Any]:
             result = fn(*args, **kwargs)
@@ -43,6 +50,7 @@ class Snapshot(eqx.Module, Generic[T]):
         call = LiftedCall(body)
         outputs = call.run()
         if self.writes == "discard":
+            call.outcome.pass_records_on(outputs)
             return call.outcome.effects(outputs)[0]
         return call.commit(outputs)
 
@@ -73,4 +81,6 @@ def pure(module: T, *, writes: Literal["raise", "discard"] = "raise") -> Snapsho
         if isinstance(slot.module, Rng) and slot.field == "key":
             following[index], arrays[index] = fork(arrays[index])
     flat.write(following)
+    if notes := watch_notes():
+        notes.snapshots[id(flat.graph)] = flat.with_arrays(())
     return Snapshot(dict(zip(flat.layout.paths, arrays, strict=True)), flat.graph, writes)

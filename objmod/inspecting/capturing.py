@@ -1,0 +1,225 @@
+"""`capture`, `intercept` and `record`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self, TypeVar
+
+import jax.tree_util as jtu
+
+from objmod.core.errors import BadTypeError, BadValueError
+from objmod.core.messages import describe, nothing_matched
+from objmod.core.node import Node
+from objmod.core.running import source_of
+from objmod.core.tree import join
+from objmod.core.where import Where, name_if_selected, parts_of
+from objmod.inspecting.watching import Watch, entry_point, watches
+from objmod.lifting.lift import LiftedCall, atomically
+from objmod.lifting.records import Record, log, merged
+from objmod.lifting.tracebacks import explained
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Capture(Watch):
+    what = "om.capture"
+
+    def __init__(self, model: Any, where: Where):
+        super().__init__(model, where)
+        self.token = object()  # for records to hold; the watch itself keeps a model alive
+        self.offered: dict[str, bool] = {}  # whether each record's path was selected
+        self._taken = {path for paths in self.paths.values() for path in paths}
+
+    def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        log([Record.of(self.token, path, output)])
+        return output
+
+    def path_of(self, module: Node, name: str) -> str | None:
+        """Where a module's record goes, if it is wanted."""
+        number = id(source_of(module))
+        if number not in self.paths:
+            found = {n: self._record_path(n, name) for n in self.paths}
+            self.on_copy(module, {n: path for n, path in found.items() if path is not None})
+            return None
+        path = self._record_path(number, name)
+        self.offered[path or join(self.paths[number][0], name)] = path is not None
+        if path in self._taken:
+            raise BadValueError(
+                f"{path!r} is the path of both a module and a record.\n"
+                "Give om.record a name that no field has."
+            )
+        return path
+
+    def _record_path(self, number: int, name: str) -> str | None:
+        return name_if_selected(self.where, [join(path, name) for path in self.paths[number]], None)
+
+
+class _Intercept(Watch):
+    what = "om.intercept"
+
+    def __init__(self, model: Any, where: Where, hook: Callable[..., Any]):
+        super().__init__(model, where)
+        self.hook = hook
+        self.is_in_hook = False  # the hook's own calls are left alone, or it would never end
+
+    def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.is_in_hook:
+            return call(*args, **kwargs)
+
+        def run_module(*args: Any, **kwargs: Any) -> Any:
+            return self._run(False, call, *args, **kwargs)
+
+        return self._run(True, self.hook, path, run_module, *args, **kwargs)
+
+    def on_copy(self, copy: Node, candidates: dict[int, str]) -> None:
+        if not self.is_in_hook:
+            super().on_copy(copy, candidates)
+
+    def _run(self, is_hook: bool, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was = self.is_in_hook
+        try:
+            self.is_in_hook = is_hook
+            return fn(*args, **kwargs)
+        finally:
+            self.is_in_hook = was
+
+
+def _nothing_matched(watch: Watch, records: list[str]) -> BadValueError:
+    modules = [paths[0] for paths in watch.paths.values() if paths[0]]
+    return nothing_matched(watch.what, watch.where, [*records, *modules])
+
+
+@jtu.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Watched:
+    """What `capture` and `intercept` return. It is a pytree of the model, and adds to no path."""
+
+    model: Any
+    where: Where
+    hook: Callable[..., Any] | None  # a capture has none
+
+    @explained
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.hook is not None:
+            return atomically(lambda: self._intercept(self.hook, args, kwargs))
+        call = LiftedCall(lambda call: call.finish(self._capture(call.log, args, kwargs)))
+        return call.commit(call.run())
+
+    def _capture(self, records: list[Record], args: Any, kwargs: Any) -> Any:
+        watch = _Capture(self.model, self.where)
+        with watch.open():
+            output = self.model(*args, **kwargs)
+        if not watch.selected and not any(watch.offered.values()):
+            raise _nothing_matched(watch, [*watch.offered])
+        own = [record for record in records if record.capture is watch.token]
+        records[:] = [record for record in records if record.capture is not watch.token]
+        return output, {record.path: record.value for record in merged(own)}
+
+    def _intercept(self, hook: Any, args: Any, kwargs: Any) -> Any:
+        watch = _Intercept(self.model, self.where, hook)
+        if not watch.selected:
+            raise _nothing_matched(watch, [])
+        with watch.open():
+            return self.model(*args, **kwargs)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Where]:
+        return [(jtu.DictKey(""), self.model), (jtu.GetAttrKey("hook"), self.hook)], self.where
+
+    @classmethod
+    def tree_unflatten(cls, where: Where, children: Any) -> Self:
+        model, hook = children
+        return cls(model, where, hook)
+
+
+def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[str, Any]]]:
+    """A function that calls `model`, and also returns what its modules gave: `(output, seen)`.
+
+    `seen` has an entry, by path, for each selected module that was called and each selected
+    `om.record`. After one call, an entry is the output itself. Repeated calls, by a loop or a scan,
+    are stacked in the order they ran, or listed if their shapes differ. A map adds an axis for its
+    lanes. In a branch, a while loop or a solver's field, a selected call raises.
+
+    Args:
+        model: A module or a bound method, or a transform of one. Paths start at that module.
+        where: A glob over the paths of modules and records, a module class, or a tuple, `om.All`
+            or `om.Not` of those. If it matches nothing, the call raises.
+
+    Example:
+        >>> model = nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
+        >>> y, seen = om.capture(model, nn.Linear)(jnp.ones(3))
+        >>> {path: output.shape for path, output in seen.items()}
+        {'layers.0': (8,), 'layers.1': (2,)}
+    """
+    entry_point(model, "om.capture")
+    parts_of(where)
+    return Watched(model, where, None)
+
+
+def intercept(model: Callable[P, R], where: Where, hook: Callable[..., Any]) -> Callable[P, R]:
+    """A function that calls `model`, with `hook` in the place of each selected module's call.
+
+    Args:
+        model: A module or a bound method, or a transform of one. Paths start at that module.
+        where: Which modules, as for `om.capture`.
+        hook: Called as `hook(path, call, *args, **kwargs)` to give the output, where
+            `call(*args, **kwargs)` runs the module. It may use other modules and traced values.
+            What it calls by itself, and not through `call`, is not intercepted.
+
+    Example:
+        >>> model = nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
+        >>> def silence(path, call, x):
+        ...     return 0 * call(x)
+        >>> print(om.intercept(model, "layers.0", silence)(jnp.ones(3)))
+        [0. 0.]
+    """
+    entry_point(model, "om.intercept")
+    parts_of(where)
+    if not callable(hook):
+        raise BadTypeError(
+            f"om.intercept takes a function as its hook, not {describe(hook)}.\n"
+            "Write `def hook(path, call, *args, **kwargs)`, and return the module's output."
+        )
+    return Watched(model, where, hook)
+
+
+def record(module: Node, name: str, value: Any) -> None:
+    """Offer `value` to `om.capture`, at the path of `module` and then `name`.
+
+    Outside a capture that selects that path it does nothing, and compiled code leaves out whatever
+    only the record needed.
+
+    Args:
+        module: The module that is running, usually `self`.
+        name: The last part of the record's path.
+        value: An array, or any pytree of them.
+
+    Example:
+        >>> class Halve(om.Module):
+        ...     def __call__(self, x):
+        ...         om.record(self, "size", jnp.abs(x).max())
+        ...         return x / 2
+        >>> _, seen = om.capture(nn.Sequential(Halve()), "*.size")(jnp.array([1, -4]))
+        >>> print(seen["layers.0.size"])
+        4
+    """
+    if not isinstance(module, Node) or not isinstance(name, str) or not name:
+        raise BadTypeError(
+            f"om.record takes a module and a name first, not {describe(module)} and "
+            f'{describe(name)}.\nWrite om.record(self, "name", value).'
+        )
+    if watches.active:
+        log(Record.of(token, path, value) for token, path in _takers(module, name))
+
+
+def is_recorded(module: Node, name: str) -> bool:
+    """Whether a capture wants this record, for a layer that has to do more work to make it."""
+    return bool(watches.active and _takers(module, name))
+
+
+def _takers(module: Node, name: str) -> list[tuple[object, str]]:
+    for watch in watches.active:
+        watch.note_use()
+    captures = [watch for watch in watches.active if isinstance(watch, _Capture)]
+    paths = [(watch.token, watch.path_of(module, name)) for watch in captures]
+    return [(token, path) for token, path in paths if path is not None]

@@ -1,0 +1,147 @@
+"""Watching a model's calls: what `capture`, `intercept` and `summary` share."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from objmod.core.errors import BadTypeError, StructureError
+from objmod.core.graph import flatten
+from objmod.core.jax_internals import current_trace
+from objmod.core.messages import describe
+from objmod.core.methods import hooked
+from objmod.core.node import Node, open_fields
+from objmod.core.running import source_of
+from objmod.core.scope import Scope, local
+from objmod.core.tokens import note_read, unshared_traces
+from objmod.core.tree import is_array, leaves_of, open_container
+from objmod.core.where import Where, name_if_selected, paths_for
+
+
+class _Watches(threading.local):
+    active: tuple["Watch", ...] = ()
+
+
+watches = _Watches()
+
+
+def entry_point(model: Any, what: str) -> tuple[Node, Any]:
+    """The module behind a method, a partial or a transform, and the function that is called."""
+    found, function = model, None
+    while not isinstance(found, Node) and callable(found):
+        if not (opened := open_container(found)) or not opened[1]:
+            break
+        function, found = getattr(found, "__func__", None), opened[1][0]
+    if not isinstance(found, Node) or not callable(model):
+        raise BadTypeError(
+            f"{what} takes a callable module or a bound method of one, not {describe(model)}.\n"
+            "Paths start at that module. To watch a function, make it a method."
+        )
+    return found, function or type(found).__call__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class Watch:
+    """Sends each call of the modules that `where` selects through `on_call`."""
+
+    what: str
+
+    def __init__(self, model: Any, where: Where):
+        root, self._entry_function = entry_point(model, self.what)
+        flat = flatten(root, allow_hidden=True)
+        self.where, self._root, self._scope = where, source_of(root), local.scope
+        self.modules = {id(source): source for source in map(source_of, flat.modules)}
+        self.paths: dict[int, list[str]] = {}
+        for node, paths in paths_for(where, flat.layout).items():
+            self.paths.setdefault(id(source_of(flat.modules[node])), []).extend(paths)
+        names = {n: name_if_selected(where, p, self.modules[n]) for n, p in self.paths.items()}
+        self.selected = {number: name for number, name in names.items() if name is not None}
+
+    def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def on_copy(self, copy: Node, candidates: dict[int, str]) -> None:
+        """Raise if a module that was made during the call may be a copy of a candidate."""
+        if not any(scope.made(copy) for scope in self._scopes()):
+            return
+        classes, shapes = _outline(copy)
+        # With no arrays and no transform in sight, it is more likely new: `nn.Identity()(x)`.
+        if not shapes and not self._is_under_plain_jax():
+            return
+        for number, path in candidates.items():
+            if type(self.modules[number]) is not type(copy):
+                continue
+            their_classes, their_shapes = _outline(self.modules[number])
+            is_alike = (classes, len(shapes)) == (their_classes, len(their_shapes))
+            if is_alike and all(map(_may_be_slice, shapes, their_shapes)):
+                raise StructureError(
+                    f"{self.what} cannot tell whether a {type(copy).__name__} that was made during "
+                    f"the call is a copy of the one that gives {path!r}.\nPass the module itself "
+                    "to objmod's transforms (om.filter_scan, om.filter_jit, ...), hand other "
+                    "libraries om.pure(module), or leave it out of `where`."
+                )
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        """Use it inside the scope that the watch was made in."""
+        outer = watches.active
+        try:
+            watches.active = *outer, self
+            with hooked(self._hook), unshared_traces():
+                yield
+        finally:
+            watches.active = outer
+
+    def note_use(self) -> None:
+        """Keep JAX from reusing a trace that is open, since that would skip the watch."""
+        trace = current_trace()
+        for scope in self._scopes():
+            note_read(trace, scope.trace)
+            trace = scope.outer_trace
+
+    def _hook(self, method: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.note_use()
+        if isinstance(module := method.__self__, Node):
+            source = source_of(module)
+            # Comparing functions leaves out other methods, and `super().__call__`.
+            wanted = self._entry_function if source is self._root else _call_of(module)
+            if method.__func__ is wanted:
+                if (path := self.selected.get(id(source))) is not None:
+                    return self.on_call(path, call, args, kwargs)
+                if id(source) not in self.modules:
+                    self.on_copy(module, self.selected)
+        return call(*args, **kwargs)
+
+    def _scopes(self) -> Iterator[Scope]:
+        """From the current one out to the watch's own."""
+        scope = local.scope
+        while scope is not None:
+            yield scope
+            scope = None if scope is self._scope else scope.parent
+
+    def _is_under_plain_jax(self) -> bool:
+        scopes = [*self._scopes()]
+        traces = [current_trace(), *[scope.outer_trace for scope in scopes]]
+        return any(s.log is None or s.trace is not t for s, t in zip(scopes, traces, strict=False))
+
+
+def _call_of(module: Node) -> Any:
+    return getattr(type(module), "__call__", None)  # noqa: B004
+
+
+def _outline(root: Node) -> tuple[list[type], list[tuple[int, ...]]]:
+    """The classes and shapes in a module, from its own dicts: a scope would count it as used."""
+    modules, seen, shapes = [root], {id(root)}, []
+    for module in modules:
+        for leaf in leaves_of(open_fields(module, module._objmod_values)):
+            if is_array(leaf):
+                shapes.append(leaf.shape)
+            elif isinstance(leaf, Node) and id(leaf) not in seen:
+                seen.add(id(leaf))
+                modules.append(leaf)
+    return [*map(type, modules)], shapes
+
+
+def _may_be_slice(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    """Whether they differ at most in axes that a map or a scan may have taken away."""
+    sizes = iter(whole)
+    return all(size in sizes for size in shape)
