@@ -133,6 +133,9 @@ class _Unbound(_Proxy):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._target(*args, **kwargs)
 
+    def __reduce__(self) -> Any:  # for cloudpickle, which stores a script's class by value
+        return _Unbound, (_target_of(self), _place_of(self))
+
 
 _place_of, _set_place = _accessors(_Unbound, "_place")
 

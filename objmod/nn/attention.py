@@ -9,9 +9,10 @@ import jax.core
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
+from jaxtyping import Array, Bool, Float, Real
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.inspecting.capturing import is_recorded, record
 from objmod.nn.cache import KeyValueCache, has_room
 from objmod.nn.checks import (
@@ -29,7 +30,7 @@ from objmod.nn.dot_product import Implementation, Reach, attend
 from objmod.nn.dropout import Dropout
 from objmod.nn.linear import Linear
 from objmod.nn.meshes import sharded_like
-from objmod.nn.parameters import LECUN_NORMAL, ZEROS, cast, check_dtype
+from objmod.nn.parameters import LECUN_NORMAL, ZEROS, cast, check_dtype, held
 from objmod.nn.settings import Setting, checked_setting
 from objmod.nn.sizes import is_symbolic
 
@@ -100,7 +101,7 @@ class MultiheadAttention(om.Module):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         kdim = embed_dim if kdim is None else kdim
         vdim = kdim if vdim is None else vdim
@@ -118,7 +119,7 @@ class MultiheadAttention(om.Module):
         linear = functools.partial(
             Linear, use_bias=use_bias, dtype=dtype, weight_init=weight_init, bias_init=bias_init
         )
-        keys = jax.random.split(key, 5)
+        keys = jax.random.split(drawn(key), 5)
         self.q_proj = linear(embed_dim, num_heads * head_dim, key=keys[0])
         self.k_proj = linear(kdim, num_kv_heads * head_dim, key=keys[1])
         self.v_proj = linear(vdim, num_kv_heads * head_dim, key=keys[2])
@@ -178,7 +179,7 @@ class MultiheadAttention(om.Module):
         if not is_symbolic(max_length):
             check_sizes(self, max_length=max_length)
         projections = self.k_proj, self.v_proj, self.q_proj, self.out_proj
-        weights = [linear.weight for _, linear in om.modules(projections, Linear)]
+        weights = [held(linear.weight) for _, linear in om.modules(projections, Linear)]
         # The blocks of a `Stack` have leading axes, and so may a projection that is one itself.
         stacked = min((weight.shape[:-2] for weight in weights), key=len, default=())
         heads = self._key_features(stacked) // self.head_dim
