@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from objmod.core.graph import fill, flatten
+from objmod.core.names import is_pickled_by_value
 from objmod.core.node import Fields, Node, blank, open_fields, values_of
 from objmod.core.scope import fields_of, here
 from objmod.core.state import copy_array
@@ -47,7 +48,8 @@ def _shell(leaf: Any) -> Any:
         for depth in range(_MOST_DECORATORS if callable(leaf) else 0):
             if named_function(name, depth) is leaf:
                 is_plain = depth == 0 and isinstance(leaf, FunctionType | type)
-                return leaf if is_plain else _Shell(leaf, named_function, name, depth)
+                as_it_is = is_plain or is_pickled_by_value(leaf.__module__)
+                return leaf if as_it_is else _Shell(leaf, named_function, name, depth)
     return leaf
 
 

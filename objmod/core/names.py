@@ -3,6 +3,7 @@
 import dis
 import functools
 import sys
+import traceback
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -36,6 +37,12 @@ def is_installed(module_name: Any) -> bool:
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
     is_script = module_name == "__main__"
     return is_library(module_name) or (not is_script and "-packages" in file)
+
+
+def is_pickled_by_value(module_name: Any) -> bool:
+    """Whether cloudpickle is now storing a script's code, for a process that lacks its names."""
+    frames = traceback.walk_stack(sys._getframe()) if module_name == "__main__" else ()
+    return any("cloudpickle" in str(f.f_globals.get("__name__")).split(".") for f, _ in frames)
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
