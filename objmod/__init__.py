@@ -21,6 +21,7 @@ from objmod.core.rng import Rng
 from objmod.core.shared import Shared
 from objmod.core.state import clone, merge, split, state, update
 from objmod.core.surgery import freeze, modules, replace, unfreeze
+from objmod.inspecting.capturing import capture, intercept, record
 from objmod.inspecting.summary import summary
 from objmod.lifting.axes import Axes
 from objmod.ode.api import filter_odeint
@@ -84,6 +85,7 @@ __all__ = [
     "StructureError",
     "annotate",
     "buffer",
+    "capture",
     "cast",
     "clone",
     "field",
@@ -110,6 +112,7 @@ __all__ = [
     "filter_while_loop",
     "freeze",
     "init_sharded",
+    "intercept",
     "load",
     "mask",
     "materialize",
@@ -118,6 +121,7 @@ __all__ = [
     "modules",
     "nn",
     "pure",
+    "record",
     "replace",
     "save",
     "shard",
