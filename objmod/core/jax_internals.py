@@ -176,9 +176,8 @@ def stacked_type(aval: Any, count: Any, axis: int) -> Any:
 zeros_of_type = ad.zeros_like_aval
 
 
-def replicated_type(array: Any, mesh: Any) -> Any:
-    sharding = NamedSharding(mesh, PartitionSpec())
-    return jax.core.ShapedArray(array.shape, array.dtype, sharding=sharding)
+def type_on_mesh(array: Any, mesh: Any, spec: PartitionSpec) -> Any:
+    return jax.typeof(array).update(sharding=NamedSharding(mesh, spec), weak_type=False)
 
 
 # Making and running jaxprs
@@ -197,6 +196,11 @@ def placeholders_as_inputs(traced: Any) -> Any:
     """A jaxpr like `traced`, whose inputs are its placeholders and then its constants."""
     inputs = [v for eqn in traced.eqns if eqn.primitive is _placeholder for v in eqn.outvars]
     eqns = [eqn for eqn in traced.eqns if eqn.primitive is not _placeholder]
+    (anchor,) = traced.invars
+    for index, eqn in enumerate(eqns):
+        if anchor in eqn.invars:  # `jax.debug.breakpoint` takes every tracer on Python's stack
+            constant = jex.Literal(np.False_, anchor.aval)
+            eqns[index] = eqn.replace(invars=[constant if x is anchor else x for x in eqn.invars])
     return _edited(traced, [*inputs, *traced.constvars], eqns)
 
 
@@ -227,7 +231,9 @@ def input_and_output_types(jaxpr: Any) -> tuple[list[Any], list[Any]]:
 
 def replay(jaxpr: Any, *inputs: Any) -> list[Any]:
     # As in JAX's own replays: operations such as `jnp.var` make NaNs that they then discard.
-    with jax.debug_nans(False):
+    # But JAX recurses for ever if a NaN leaves a `shard_map` that it runs an operation at a time.
+    is_stepping = type(staging_trace(current_trace())).__name__ == "ShardMapTrace"
+    with jax.debug_nans(is_stepping and jax.debug_nans.value):
         return list(jax.core.eval_jaxpr(jaxpr, [], *inputs))
 
 
@@ -248,9 +254,14 @@ def replay_whole(jaxpr: Any, *inputs: Any) -> list[Any]:
     closed = jaxpr if hasattr(jaxpr, "consts") else jex.ClosedJaxpr(jaxpr, [])  # pyright: ignore
     try:
         return call.primitive.bind(*inputs, **options | {"jaxpr": closed})
-    except Exception as error:  # under `debug_nans`, older JAX leaves this for `jax.jit` to turn
-        if type(error).__name__ != "InternalFloatingPointError":
-            raise
+    except Exception as error:
+        raise_if_invalid_number(error)
+        raise
+
+
+def raise_if_invalid_number(error: Exception) -> None:
+    """Under `debug_nans`, only `jax.jit` itself turns JAX's internal error into the public one."""
+    if type(error).__name__ == "InternalFloatingPointError":
         raise FloatingPointError(f"invalid value ({error.args[-1]}) in om.filter_jit") from None
 
 

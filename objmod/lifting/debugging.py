@@ -32,6 +32,11 @@ class _Search(threading.local):
 _search = _Search()
 
 
+def is_locating() -> bool:
+    """Whether a call is being repeated only to find where it made a NaN."""
+    return _search.is_on
+
+
 def is_jit_disabled() -> bool:
     """Whether transforms must run their functions as plain Python, and compile nothing."""
     return _search.is_on or jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
@@ -54,7 +59,7 @@ def diagnose(error: Exception, again: Callable[[], Any]) -> None:
     notes = getattr(error, "__notes__", ())
     if isinstance(error, FloatingPointError):
         is_located = not all(file.startswith(("objmod.", "jax.", "contextlib")) for file in files)
-        if is_checking_numbers() and not is_jit_disabled() and not is_located:
+        if is_checking_numbers() and not _search.is_on and not is_located:
             _locate(error, again)
     elif _ESCAPED in notes or _ODEINT in notes or isinstance(error, ObjmodError):
         return

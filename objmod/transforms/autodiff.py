@@ -4,14 +4,15 @@ Writes leave JAX's transform as auxiliary outputs, so they happen once, in the f
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
+import numpy as np
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.filters import Filter
-from objmod.core.kinds import Param
+from objmod.core.kinds import Param, is_inexact
 from objmod.core.messages import describe
 from objmod.core.scope import local
 from objmod.core.tree import is_array
@@ -20,10 +21,12 @@ from objmod.lifting.lift import atomically
 from objmod.lifting.tangents import Template
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.wrapper import wrap
+from objmod.transforms.options import given, refusing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 ArgNums = int | Sequence[int]
+Integers = Sequence[tuple[int, tuple[int, ...]]]  # each one's place among the gradients, and shape
 
 
 def _scoped(run: Callable[P, R]) -> Callable[P, R]:
@@ -41,27 +44,50 @@ def _scoped(run: Callable[P, R]) -> Callable[P, R]:
     return scoped
 
 
+def _is_integer(argument: Any) -> bool:
+    return isinstance(argument, int | np.integer | np.bool_) or (
+        is_array(argument) and not is_inexact(argument)
+    )
+
+
 def _differentiable(
-    fn: Any, args: Any, kwargs: Any, argnums: ArgNums, has_aux: bool
-) -> Differentiable:
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    fn: Any, args: Any, kwargs: Any, argnums: ArgNums, has_aux: bool, allow_int: bool
+) -> tuple[Differentiable, Integers]:
+    numbers = list(argnums) if isinstance(argnums, Iterable) else [argnums]
     positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
     if len(set(positions)) != len(numbers):
         raise BadValueError(
             f"argnums={argnums} does not name distinct ones among {len(args)} positional "
             "arguments.\nPass what is differentiated by position, not by keyword."
         )
+    # An integer reaches the function as it was given, so a Python int stays static.
+    integers = {at: np.shape(args[at]) for at in positions if allow_int and _is_integer(args[at])}
 
     def call(*chosen: Any) -> Any:
-        replaced = dict(zip(positions, chosen, strict=True))
+        replaced = {at: x for at, x in zip(positions, chosen, strict=True) if at not in integers}
         return fn(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
 
-    return Differentiable(call, [args[position] for position in positions], has_aux)
+    chosen = [None if at in integers else args[at] for at in positions]
+    shapes = tuple((positions.index(at), shape) for at, shape in integers.items())
+    return Differentiable(call, chosen, has_aux), shapes
 
 
-def _gradient(call: Differentiable, arrays: Sequence[Any], argnums: ArgNums) -> Any:
-    gradients = call.input.filled(dict(zip(call.indices, arrays, strict=True)))
-    return gradients[0] if isinstance(argnums, int) else gradients
+def _gradients(
+    inputs: Template,
+    indices: Sequence[int],
+    integers: Integers,
+    arrays: Sequence[Any],
+    rows: Any = (),
+) -> tuple[Any, ...]:
+    """One for each argument. As in JAX, an integer's has the empty dtype `float0`."""
+    gradients = list(inputs.filled(dict(zip(indices, arrays, strict=True))))
+    for place, shape in integers:
+        gradients[place] = np.zeros(rows + shape, jax.float0)
+    return tuple(gradients)
+
+
+def _for_argnums(gradients: tuple[Any, ...], argnums: ArgNums) -> Any:
+    return gradients if isinstance(argnums, Iterable) else gradients[0]
 
 
 def _scalar(output: Any) -> Any:
@@ -75,13 +101,22 @@ def _scalar(output: Any) -> Any:
 
 @_scoped
 def _value_and_grad(
-    fn: Any, args: Any, kwargs: Any, *, argnums: ArgNums, has_aux: bool, wrt: Filter
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    *,
+    argnums: ArgNums,
+    has_aux: bool,
+    wrt: Filter,
+    allow_int: bool = False,
+    **options: Any,
 ) -> Any:
-    call = _differentiable(fn, args, kwargs, argnums, has_aux)
+    call, integers = _differentiable(fn, args, kwargs, argnums, has_aux, allow_int)
     primals = call.choose(wrt)
-    gradients, arrays = jax.grad(lambda xs: call.run(xs, _scalar), has_aux=True)(primals)
+    gradients, arrays = jax.grad(lambda xs: call.run(xs, _scalar), has_aux=True, **options)(primals)
     value, aux = call.commit(arrays)
-    return (value, aux) if has_aux else value, _gradient(call, gradients, argnums)
+    gradients = _gradients(call.input, call.indices, integers, gradients)
+    return (value, aux) if has_aux else value, _for_argnums(gradients, argnums)
 
 
 def _grad(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
@@ -91,15 +126,29 @@ def _grad(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
 
 @_scoped
 def _jacobian(
-    mode: Any, fn: Any, args: Any, kwargs: Any, *, argnums: ArgNums, has_aux: bool, wrt: Filter
+    mode: Any,
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    *,
+    argnums: ArgNums,
+    has_aux: bool,
+    wrt: Filter,
+    allow_int: bool = False,
+    **options: Any,
 ) -> Any:
-    call = _differentiable(fn, args, kwargs, argnums, has_aux)
+    call, integers = _differentiable(fn, args, kwargs, argnums, has_aux, allow_int)
     primals = call.choose(wrt)
     if not primals:
         raise BadValueError("A Jacobian needs an array to differentiate, and every one is frozen.")
-    rows, arrays = mode(call.run, has_aux=True)(primals)
+    rows, arrays = mode(call.run, has_aux=True, **options)(primals)
     _, aux = call.commit(arrays)
-    jacobian = call.output.filled({i: _gradient(call, row, argnums) for i, row in rows.items()})
+    for index, row in rows.items():
+        shape = call.output.types[call.output.graph.layout.paths[index]].shape
+        rows[index] = _for_argnums(
+            _gradients(call.input, call.indices, integers, row, shape), argnums
+        )
+    jacobian = call.output.filled(rows)
     return (jacobian, aux) if has_aux else jacobian
 
 
@@ -117,14 +166,32 @@ def _hessian(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
 
 @overload
 def filter_grad(
-    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Callable[P, Any],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Callable[P, Any]: ...
 @overload
 def filter_grad(
-    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+    *,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    wrt: Filter = Param,
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+@refusing("reduce_axes", "with_logs")
 def filter_grad(
-    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Any = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Any:
     """`jax.grad` for functions that use modules.
 
@@ -135,6 +202,8 @@ def filter_grad(
         fn: A function that returns a scalar.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
+        allow_int: Give an integer argument a gradient of dtype `jax.float0`, and not an error.
         wrt: Which arrays of those arguments to differentiate. An argument that is itself an
             array or a float always is.
 
@@ -144,19 +213,38 @@ def filter_grad(
         >>> print(om.filter_grad(cube)(om.Shared(2.0)).value)
         12.0
     """
-    return wrap(_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+    options = given(holomorphic=holomorphic, allow_int=allow_int)
+    return wrap(_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt, **options)
 
 
 @overload
 def filter_value_and_grad(
-    fn: Callable[P, R], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Callable[P, R],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Callable[P, tuple[R, Any]]: ...
 @overload
 def filter_value_and_grad(
-    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+    *,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    wrt: Filter = Param,
 ) -> Callable[[Callable[P, R]], Callable[P, tuple[R, Any]]]: ...
+@refusing("reduce_axes", "with_logs")
 def filter_value_and_grad(
-    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Any = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Any:
     """`jax.value_and_grad` for functions that use modules. See `filter_grad`.
 
@@ -164,6 +252,8 @@ def filter_value_and_grad(
         fn: A function that returns a scalar.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
+        allow_int: Give an integer argument a gradient of dtype `jax.float0`, and not an error.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
     Example:
@@ -173,19 +263,30 @@ def filter_value_and_grad(
         >>> print(value, gradient.value)
         8.0 12.0
     """
-    return wrap(_value_and_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+    options = given(holomorphic=holomorphic, allow_int=allow_int)
+    return wrap(_value_and_grad, fn, argnums=argnums, has_aux=has_aux, wrt=wrt, **options)
 
 
 @overload
 def filter_jacfwd(
-    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Callable[P, Any],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Callable[P, Any]: ...
 @overload
 def filter_jacfwd(
-    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+    *, argnums: ArgNums = 0, has_aux: bool = False, holomorphic: bool = False, wrt: Filter = Param
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
 def filter_jacfwd(
-    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Any = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Any:
     """`jax.jacfwd` for functions that use modules: a gradient in the place of each output.
 
@@ -193,6 +294,7 @@ def filter_jacfwd(
         fn: A function that returns arrays.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
     Example:
@@ -202,19 +304,37 @@ def filter_jacfwd(
         [[3. 0.]
          [0. 3.]]
     """
-    return wrap(_jacfwd, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+    options = given(holomorphic=holomorphic)
+    return wrap(_jacfwd, fn, argnums=argnums, has_aux=has_aux, wrt=wrt, **options)
 
 
 @overload
 def filter_jacrev(
-    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Callable[P, Any],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Callable[P, Any]: ...
 @overload
 def filter_jacrev(
-    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+    *,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    wrt: Filter = Param,
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
 def filter_jacrev(
-    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Any = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Any:
     """`jax.jacrev` for functions that use modules: a gradient in the place of each output.
 
@@ -222,6 +342,8 @@ def filter_jacrev(
         fn: A function that returns arrays.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
+        allow_int: Give an integer argument a gradient of dtype `jax.float0`, and not an error.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
     Example:
@@ -231,19 +353,30 @@ def filter_jacrev(
         [[3. 0.]
          [0. 3.]]
     """
-    return wrap(_jacrev, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+    options = given(holomorphic=holomorphic, allow_int=allow_int)
+    return wrap(_jacrev, fn, argnums=argnums, has_aux=has_aux, wrt=wrt, **options)
 
 
 @overload
 def filter_hessian(
-    fn: Callable[P, Any], argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Callable[P, Any],
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Callable[P, Any]: ...
 @overload
 def filter_hessian(
-    *, argnums: ArgNums = 0, has_aux: bool = False, wrt: Filter = Param
+    *, argnums: ArgNums = 0, has_aux: bool = False, holomorphic: bool = False, wrt: Filter = Param
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
 def filter_hessian(
-    fn: Any = None, argnums: ArgNums = 0, *, has_aux: bool = False, wrt: Filter = Param
+    fn: Any = None,
+    argnums: ArgNums = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    *,
+    wrt: Filter = Param,
 ) -> Any:
     """`jax.hessian` for functions that use modules: `hessian.weight.bias` is one block.
 
@@ -251,6 +384,7 @@ def filter_hessian(
         fn: The function to differentiate twice.
         argnums: Which positional arguments to differentiate.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
+        holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
     Example:
@@ -259,17 +393,24 @@ def filter_hessian(
         >>> print(om.filter_hessian(cube)(om.Shared(3.0)).value.value)
         18.0
     """
-    return wrap(_hessian, fn, argnums=argnums, has_aux=has_aux, wrt=wrt)
+    options = given(holomorphic=holomorphic)
+    return wrap(_hessian, fn, argnums=argnums, has_aux=has_aux, wrt=wrt, **options)
 
 
 @_scoped
 def _pull_back(
-    inputs: Template, output: Template, indices: Sequence[int], pullback: Any, cotangent: Any
+    inputs: Template,
+    output: Template,
+    indices: Sequence[int],
+    pullback: Any,
+    cotangent: Any,
+    integers: Integers = (),
 ) -> tuple[Any, ...]:
     (gradients,) = pullback(output.with_zeros(output.read(cotangent, "cotangent")))
-    return inputs.filled(dict(zip(indices, gradients, strict=True)))
+    return _gradients(inputs, indices, integers, gradients)
 
 
+@refusing("reduce_axes", "saveable_args", "in_nzs")
 @explained
 def filter_vjp(
     fn: Callable[..., Any], *primals: Any, has_aux: bool = False, wrt: Filter = Param
@@ -280,7 +421,8 @@ def filter_vjp(
 
     Args:
         fn: The function to differentiate.
-        *primals: Its arguments. The pullback gives a gradient for each.
+        *primals: Its arguments. The pullback gives a gradient for each, which for
+            an integer has the dtype `jax.float0`.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
         wrt: Which arrays of the arguments to differentiate, as for `om.filter_grad`.
 
@@ -292,10 +434,12 @@ def filter_vjp(
         >>> print(output, gradient.value)
         8.0 12.0
     """
-    call = Differentiable(fn, primals, has_aux)
+    call, integers = _differentiable(fn, primals, {}, range(len(primals)), has_aux, allow_int=True)
     _, pullback, arrays = jax.vjp(call.run, call.choose(wrt), has_aux=True)
     output, aux = call.commit(arrays)
-    pull_back = functools.partial(_pull_back, call.input, call.output, tuple(call.indices))
+    pull_back = functools.partial(
+        _pull_back, call.input, call.output, tuple(call.indices), integers=integers
+    )
     pullback = jax.tree_util.Partial(pull_back, pullback)
     return (output, pullback, aux) if has_aux else (output, pullback)
 
@@ -305,7 +449,6 @@ def filter_jvp(
     fn: Callable[..., Any],
     primals: Sequence[Any],
     tangents: Sequence[Any],
-    *,
     has_aux: bool = False,
 ) -> tuple[Any, ...]:
     """`jax.jvp` for functions that use modules: `(output, tangent)`, then `aux` if there is one.
@@ -328,11 +471,18 @@ def filter_jvp(
         len(primals) != len(tangents)
     ):
         raise BadTypeError("filter_jvp takes its primals and tangents as tuples of one length.")
+    for position, (primal, tangent) in enumerate(zip(primals, tangents, strict=True)):
+        is_float = isinstance(tangent, float) or (is_array(tangent) and is_inexact(tangent))
+        if is_float and _is_integer(primal):
+            raise BadTypeError(
+                f"Primal {position} is {describe(primal)}, so its tangent would be ignored.\n"
+                "Pass a float, or None as the tangent."
+            )
     call = Differentiable(fn, primals, has_aux)
-    given = call.input.read(tuple(tangents), "tangents")
-    call.indices = list(given)
-    chosen = [call.flat.arrays[index] for index in given]
-    _, pushed, arrays = jax.jvp(call.run, (chosen,), ([*given.values()],), has_aux=True)
+    found = call.input.read(tuple(tangents), "tangents")
+    call.indices = list(found)
+    chosen = [call.flat.arrays[index] for index in found]
+    _, pushed, arrays = jax.jvp(call.run, (chosen,), ([*found.values()],), has_aux=True)
     output, aux = call.commit(arrays)
     tangent = call.output.filled(pushed)
     return (output, tangent, aux) if has_aux else (output, tangent)

@@ -6,18 +6,24 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
+from objmod.lifting.debugging import is_jit_disabled, run_directly
 from objmod.lifting.lift import LiftedCall
+from objmod.lifting.narrowing import would_wrap
 from objmod.lifting.wrapper import wrap
+from objmod.transforms.options import refusing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def _checkpoint(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
+    if is_jit_disabled():  # `jax.checkpoint` would trace all the same
+        return run_directly(fn, args, kwargs)
     call = LiftedCall.of(fn, args, kwargs)
+    too_large = {index: x for index, x in enumerate(call.inputs) if would_wrap(x)}
 
     def checkpointed(arrays: list[Any]) -> list[Any]:  # new each time, so JAX cannot reuse a trace
-        return call.run(arrays)
+        return call.run([too_large.get(index, array) for index, array in enumerate(arrays)])
 
     arrays = jax.checkpoint(checkpointed, **options)(call.inputs)
     return call.commit([*map(jnp.asarray, arrays)])  # a constant comes back as NumPy
@@ -31,6 +37,7 @@ def filter_checkpoint(
 def filter_checkpoint(
     *, policy: Callable[..., Any] | None = None, prevent_cse: bool = True
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+@refusing("static_argnums", "static_argnames", "concrete")
 def filter_checkpoint(
     fn: Any = None, *, policy: Callable[..., Any] | None = None, prevent_cse: bool = True
 ) -> Any:
@@ -52,4 +59,5 @@ def filter_checkpoint(
         >>> print(om.filter_grad(square)(3.0), count.value)
         6.0 1
     """
+    prevent_cse = any(jax.tree.leaves(prevent_cse))  # JAX also takes one for each argument
     return wrap(_checkpoint, fn, policy=policy, prevent_cse=prevent_cse)

@@ -6,7 +6,7 @@ one that it was not given.
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -18,9 +18,11 @@ from objmod.core.messages import as_tuple
 from objmod.core.node import Fields, Node
 from objmod.core.scope import Scope
 from objmod.lifting.changes import refuse_writes
+from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.tangents import Template
 from objmod.lifting.values import numbers_to_arrays
 from objmod.lifting.wrapper import Transformed, wrap
+from objmod.transforms.options import refusing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -84,6 +86,8 @@ def _arguments(fn: Any, args: Any, kwargs: Any, rules: Any, define: str) -> Flat
             f"A rule takes positional arguments, so {', '.join(bound.kwargs)} cannot be "
             "keyword-only.\nMake it positional, or bind it with functools.partial."
         )
+    for position, argument in enumerate(bound.args):
+        refuse_wrapping(argument, f"argument {position}")
     return flatten(numbers_to_arrays(bound.args, (float, complex)))
 
 
@@ -169,6 +173,7 @@ def _custom_jvp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
 class CustomVJP(Transformed, Generic[P, R]):
     __call__: Callable[P, R]  # pyright: ignore[reportIncompatibleMethodOverride]
 
+    @refusing("symbolic_zeros", "optimize_remat", "generic_batching")
     def defvjp(self, fwd: Callable[..., tuple[R, Any]], bwd: Callable[[Any, Any], Any]) -> None:
         """Set the rules: `fwd(*args) -> (output, residuals)`, `bwd(residuals, cotangent)`."""
         self._options = {"rules": (fwd, bwd)}
@@ -177,12 +182,18 @@ class CustomVJP(Transformed, Generic[P, R]):
 class CustomJVP(Transformed, Generic[P, R]):
     __call__: Callable[P, R]  # pyright: ignore[reportIncompatibleMethodOverride]
 
+    @refusing("symbolic_zeros")
     def defjvp(self, jvp: Callable[[Any, Any], tuple[R, Any]]) -> Callable[..., tuple[R, Any]]:
         """Set the rule, `jvp(primals, tangents) -> (output, tangent)`. It can be a decorator."""
         self._options = {"rules": jvp}
         return jvp
 
+    def defjvps(self, *jvps: Any) -> NoReturn:
+        """Not supported: it raises."""
+        raise BadTypeError("om.filter_custom_jvp has no defjvps. Give defjvp one rule for all.")
 
+
+@refusing("nondiff_argnums", "nondiff_argnames")
 def filter_custom_vjp(fn: Callable[P, R]) -> CustomVJP[P, R]:
     """`jax.custom_vjp` for functions that take modules. Set the rules with `.defvjp(fwd, bwd)`.
 
@@ -202,6 +213,7 @@ def filter_custom_vjp(fn: Callable[P, R]) -> CustomVJP[P, R]:
     return wrap(_custom_vjp, fn, CustomVJP, rules=None)
 
 
+@refusing("nondiff_argnums", "nondiff_argnames")
 def filter_custom_jvp(fn: Callable[P, R]) -> CustomJVP[P, R]:
     """`jax.custom_jvp` for functions that take modules. Set the rule with `.defjvp(rule)`.
 

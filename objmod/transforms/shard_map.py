@@ -4,23 +4,29 @@ The function is staged first, because JAX needs a spec for every input and outpu
 and because a mesh with explicit axes refuses closures.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from objmod.core.errors import BadTypeError, BadValueError, MutationError
-from objmod.core.jax_internals import replicated_type, varying_axes
+from objmod.core.graph import flatten_unchecked
+from objmod.core.jax_internals import type_on_mesh, varying_axes
 from objmod.core.messages import describe
 from objmod.core.slots import Slot
+from objmod.lifting.axes import Axes
 from objmod.lifting.changes import where
+from objmod.lifting.debugging import is_locating
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
 from objmod.lifting.lift import LiftedCall
+from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.staging import StagedCall, StagingScope
 from objmod.lifting.wrapper import wrap
+from objmod.transforms.options import given
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,14 +38,20 @@ def _mesh_axes(*specs: Any) -> set[Any]:
     return set(jax.tree.leaves([tuple(spec) for spec in specs if spec is not None]))
 
 
-class _DeviceScope(LaneScope, StagingScope):
+def _without(spec: PartitionSpec, axes: frozenset[Any]) -> PartitionSpec:
+    return PartitionSpec(
+        *[tuple(x for x in jax.tree.leaves(part) if x not in axes) for part in spec]
+    )
+
+
+class _DeviceScope(LaneScope):
     transform = "filter_shard_map"
     option = "specs"
     whole = "not mapped over every mesh axis"
-    check_vma = True
 
-    def type_inside(self, array: Any) -> Any:
-        return replicated_type(array, self.mesh)
+    def __init__(self, specs: Any, rng: str, axes: frozenset[Any], check_vma: bool):
+        super().__init__(specs, rng)
+        self.axes, self.check_vma = axes, check_vma
 
     def placement(self, given: Any) -> Any:
         if given is not None and not isinstance(given, PartitionSpec):
@@ -50,8 +62,8 @@ class _DeviceScope(LaneScope, StagingScope):
         return given if _mesh_axes(given) else None
 
     def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
-        everywhere = set(self.mesh.axis_names)
-        varying = [varying_axes(jax.typeof(x)) if self.check_vma else everywhere for x in arrays]
+        axes = self.axes
+        varying = [axes & varying_axes(jax.typeof(x)) if self.check_vma else axes for x in arrays]
         return [not a <= _mesh_axes(spec) for a, spec in zip(varying, placements, strict=True)]
 
     def refuse_overflow(self, slot: Slot) -> None:
@@ -63,6 +75,11 @@ class _DeviceScope(LaneScope, StagingScope):
                 "its copies on different devices cannot be shown to agree.\nUse check_vma=True, "
                 "shard it over every mesh axis, or return the value."
             )
+
+
+class _StagingDeviceScope(_DeviceScope, StagingScope):
+    def type_inside(self, array: Any) -> Any:
+        return type_on_mesh(array, self.mesh, _without(jax.typeof(array).sharding.spec, self.axes))
 
 
 def misfit(array: Any, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> str | None:
@@ -81,40 +98,69 @@ def misfit(array: Any, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> str | 
     return None
 
 
-def _gathered(array: Any, spec: PartitionSpec) -> Any:
+def _gathered(axes: frozenset[Any], array: Any, spec: PartitionSpec) -> Any:
     """Explicit axes do not gather by themselves what every device is to see whole."""
     sharding = jax.typeof(array).sharding
-    is_divided = spec == _WHOLE and _mesh_axes(sharding.spec)
-    return jax.sharding.reshard(array, sharding.update(spec=_WHOLE)) if is_divided else array
+    if spec != _WHOLE or not axes & _mesh_axes(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=_without(sharding.spec, axes)))
+
+
+def _inferred(args: Any, mesh: Any, axes: frozenset[Any]) -> Axes:
+    """As in JAX, each array is divided as its type says."""
+    if not axes <= set(mesh.explicit_axes):
+        raise BadTypeError(
+            "filter_shard_map needs in_specs, unless every mesh axis that it maps over is Explicit."
+        )
+
+    def spec_of(array: Any) -> PartitionSpec:
+        return _without(jax.typeof(array).sharding.spec, frozenset(mesh.axis_names) - axes)
+
+    specs = set(map(spec_of, flatten_unchecked(args).arrays))
+    return Axes({(lambda _, x, to=to: spec_of(x) == to): to for to in specs} | {...: None})
 
 
 def _run(programs: Sequence[Program], options: Any, env: Environment, arrays: Any) -> Any:
-    mesh, in_specs, out_specs, check_vma = options
+    mesh, in_specs, out_specs, check_vma, axes = options
+    gathered = functools.partial(_gathered, axes)
 
     def on_device(env: Environment, *arrays: Any) -> Any:
         outputs, after = programs[0](arrays, env)
         return *outputs, *[after[number] for number in programs[0].writes]
 
     specs = {"in_specs": (_WHOLE, *in_specs), "out_specs": out_specs}
-    whole = {number: _gathered(array, _WHOLE) for number, array in env.items()}
-    run = jax.shard_map(on_device, mesh=mesh, check_vma=check_vma, **specs)
-    return run(whole, *map(_gathered, arrays, in_specs))
+    whole = {number: gathered(array, _WHOLE) for number, array in env.items()}
+    run = jax.shard_map(on_device, mesh=mesh, check_vma=check_vma, axis_names=axes, **specs)
+    return run(whole, *map(gathered, arrays, in_specs))
 
 
 def _shard_map(
-    fn: Any, args: Any, kwargs: Any, *, mesh: Any, specs: Any, check_vma: bool, rng: str
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    *,
+    mesh: Any,
+    specs: Any,
+    check_vma: bool,
+    rng: str,
+    axis_names: Any = (),
 ) -> Any:
     if kwargs:
         raise BadTypeError(
             f"filter_shard_map has no spec for the keyword {next(iter(kwargs))!r}.\n"
             "Pass it by position, or bind it with functools.partial."
         )
-    scope = _DeviceScope(specs, rng)
-    scope.check_vma = check_vma
-    flat, divided = scope.divide(args, kwargs)
     known_mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
     if known_mesh.empty:
         raise BadValueError("filter_shard_map has no mesh. Pass mesh=..., or use jax.set_mesh.")
+    axes = frozenset(axis_names or known_mesh.axis_names)
+    given_in, given_out = specs
+    given_in = _inferred(args, known_mesh, axes) if given_in is ... else given_in
+    settings = (given_in, given_out), rng, axes, check_vma
+    scope = _StagingDeviceScope(*settings)
+    flat, divided = scope.divide(args, kwargs)
+    for index, array in enumerate(flat.arrays):
+        refuse_wrapping(array, argument_name(flat, index))
     for index, spec in divided.items():
         if reason := misfit(flat.arrays[index], spec, known_mesh):
             raise BadValueError(
@@ -124,24 +170,35 @@ def _shard_map(
             )
     in_specs = tuple(divided.get(index, _WHOLE) for index in range(len(flat.arrays)))
 
-    def body(call: LiftedCall, arrays: list[Any]) -> list[Any]:
+    def body(call: Any, arrays: Sequence[Any]) -> list[Any]:
         used = _mesh_axes(*in_specs)
-        lane = jax.lax.axis_index(tuple(name for name in scope.mesh.axis_names if name in used))
+        lane = jax.lax.axis_index(tuple(name for name in known_mesh.axis_names if name in used))
         mapped = {index: arrays[index] for index in divided}
-        return scope.run_lane(call, fn, flat.with_arrays(arrays), mapped, lane)
+        return call.scope.run_lane(call, fn, flat.with_arrays(arrays), mapped, lane)
 
+    def on_shards(run: Callable[..., Any]) -> None:
+        same = {"mesh": mesh, "in_specs": in_specs, "check_vma": check_vma, "axis_names": axes}
+        shards = map(functools.partial(_gathered, axes), flat.arrays, in_specs)
+        jax.shard_map(run, out_specs=None, **same)(*shards)
+
+    def stage(*shards: Any) -> None:
+        types = [*map(jax.typeof, shards)]
+        del shards  # `jax.debug.breakpoint` takes every tracer on Python's stack
+        call.stage(types)
+
+    def step_through(*shards: Any) -> None:
+        direct.run(shards)
+
+    if is_locating():
+        direct = LiftedCall(body, scope=(plain := _DeviceScope(*settings)))
+        plain.divide(args, kwargs)
+        on_shards(step_through)
     call = StagedCall(body, flat.arrays, scope)
-
-    def stage_on_device(*shards: Any) -> None:
-        call.stage([*map(jax.typeof, shards)])
-
-    dry_run = jax.shard_map(
-        stage_on_device, mesh=mesh, in_specs=in_specs, out_specs=None, check_vma=check_vma
-    )
-    jax.make_jaxpr(lambda arrays: dry_run(*map(_gathered, arrays, in_specs)))(call.inputs)
-    out_specs = tuple(_WHOLE if spec is None else spec for spec in call.placements)
-    options = mesh, in_specs, out_specs, check_vma
-    return call.commit(Linked([call], fn, args).run(_run, options, call.inputs))
+    with jax.disable_jit(False):  # it is staged all the same, and a replay would hide a NaN
+        jax.make_jaxpr(lambda: on_shards(stage))()
+        out_specs = tuple(_WHOLE if spec is None else spec for spec in call.placements)
+        options = mesh, in_specs, out_specs, check_vma, axes
+        return call.commit(Linked([call], fn, args).run(_run, options, call.inputs))
 
 
 @overload
@@ -149,8 +206,9 @@ def filter_shard_map(
     fn: Callable[P, R],
     *,
     mesh: Mesh | AbstractMesh | None = None,
-    in_specs: Any,
+    in_specs: Any = ...,
     out_specs: Any,
+    axis_names: Iterable[Hashable] = frozenset(),
     check_vma: bool = True,
     rng: Literal["split", "same"] = "split",
 ) -> Callable[P, R]: ...
@@ -158,8 +216,9 @@ def filter_shard_map(
 def filter_shard_map(
     *,
     mesh: Mesh | AbstractMesh | None = None,
-    in_specs: Any,
+    in_specs: Any = ...,
     out_specs: Any,
+    axis_names: Iterable[Hashable] = frozenset(),
     check_vma: bool = True,
     rng: Literal["split", "same"] = "split",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
@@ -167,8 +226,9 @@ def filter_shard_map(
     fn: Any = None,
     *,
     mesh: Mesh | AbstractMesh | None = None,
-    in_specs: Any,
+    in_specs: Any = ...,
     out_specs: Any,
+    axis_names: Iterable[Hashable] = frozenset(),
     check_vma: bool = True,
     rng: Literal["split", "same"] = "split",
 ) -> Any:
@@ -180,8 +240,10 @@ def filter_shard_map(
     Args:
         fn: The function that each device runs on its shards.
         mesh: The mesh, if not the one that `jax.set_mesh` has set.
-        in_specs: As for `jax.shard_map`; a module's entry may be a `{filter: spec}` dict.
+        in_specs: As for `jax.shard_map`; a module's entry may be a `{filter: spec}` dict. On
+            Explicit mesh axes it may be left out, and each array is divided as it is sharded.
         out_specs: Likewise, for the result.
+        axis_names: The mesh axes to map over, if not all. The compiler handles the others.
         check_vma: As for `jax.shard_map`. Without it, writes to replicated state raise.
         rng: Whether a replicated `Rng` gives each device along the mesh axes in `in_specs` its
             own keys ("split"), or all the "same".
@@ -197,4 +259,7 @@ def filter_shard_map(
     """
     check_rng_mode(rng)
     specs = in_specs, out_specs
-    return wrap(_shard_map, fn, mesh=mesh, specs=specs, check_vma=check_vma, rng=rng)
+    if isinstance(axis_names, str):
+        raise BadTypeError(f"axis_names is a set of names, such as {{{axis_names!r}}}.")
+    axes = given(axis_names=frozenset(axis_names) or None)
+    return wrap(_shard_map, fn, mesh=mesh, specs=specs, check_vma=check_vma, rng=rng, **axes)

@@ -12,7 +12,9 @@ from objmod.core.jax_internals import are_batched
 from objmod.core.messages import describe, only_size
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
 from objmod.lifting.lift import LiftedCall
+from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.wrapper import wrap
+from objmod.transforms.options import given, refusing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,6 +40,7 @@ def _lanes(flat: Flat, axes: dict[int, Any], axis_size: int | None) -> Any:
     mesh_axis = None
     for index, axis in axes.items():
         array, name = flat.arrays[index], argument_name(flat, index)
+        refuse_wrapping(array, name)
         _check_axis(axis, array.ndim, f"{name}, which is {describe(array)}")
         sizes.setdefault(array.shape[axis], name)
         sharding = jax.typeof(array).sharding
@@ -57,7 +60,7 @@ def _check_axis(axis: int, ndim: int, what: str) -> None:
 
 
 def _vmap(
-    fn: Any, args: Any, kwargs: Any, *, axes: Any, axis_name: Any, axis_size: int | None, rng: str
+    fn: Any, args: Any, kwargs: Any, *, axes: Any, axis_size: int | None, rng: str, **names: Any
 ) -> Any:
     scope = _VmapScope(axes, rng)
     flat, in_axes = scope.divide(args, kwargs)
@@ -73,7 +76,7 @@ def _vmap(
         return batched, others
 
     call = LiftedCall(body, (lanes, {index: flat.arrays[index] for index in in_axes}), scope)
-    batched, arrays = jax.vmap(call.run, (0, in_axes), (0, None), axis_name)(*call.inputs)
+    batched, arrays = jax.vmap(call.run, (0, in_axes), (0, None), **names)(*call.inputs)
     out = call.placements
     arrays |= {i: jnp.moveaxis(x, 0, out[i]) if out[i] else x for i, x in batched.items()}
     return call.commit([arrays[index] for index in range(len(arrays))])
@@ -84,9 +87,10 @@ def filter_vmap(
     fn: Callable[P, R],
     in_axes: Any = 0,
     out_axes: Any = 0,
-    *,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
+    spmd_axis_name: Hashable | None = None,
+    *,
     rng: Literal["split", "same"] = "split",
 ) -> Callable[P, R]: ...
 @overload
@@ -96,15 +100,18 @@ def filter_vmap(
     out_axes: Any = 0,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
+    spmd_axis_name: Hashable | None = None,
     rng: Literal["split", "same"] = "split",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+@refusing("sum_match")
 def filter_vmap(
     fn: Any = None,
     in_axes: Any = 0,
     out_axes: Any = 0,
-    *,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
+    spmd_axis_name: Hashable | None = None,
+    *,
     rng: Literal["split", "same"] = "split",
 ) -> Any:
     """`jax.vmap` for functions that use modules.
@@ -118,6 +125,7 @@ def filter_vmap(
         out_axes: Likewise, for the result. A module that already existed is returned as itself.
         axis_name: A name for collectives such as `jax.lax.pmean`.
         axis_size: The number of lanes, needed if no argument is mapped.
+        spmd_axis_name: As for `jax.vmap`: the mesh axis that the lanes are divided along.
         rng: Whether an unmapped `Rng` gives each lane its own keys ("split") or all the "same".
 
     Example:
@@ -128,4 +136,6 @@ def filter_vmap(
     """
     check_rng_mode(rng)
     options = {"axis_name": axis_name, "axis_size": axis_size, "rng": rng}
-    return wrap(_vmap, fn, axes=(in_axes, out_axes), **options)
+    return wrap(
+        _vmap, fn, axes=(in_axes, out_axes), **options, **given(spmd_axis_name=spmd_axis_name)
+    )

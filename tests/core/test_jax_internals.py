@@ -137,7 +137,7 @@ def test_a_type_under_shard_map_lists_the_axes_that_it_varies_over():
         return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
 
     def look(x):
-        whole = internals.replicated_type(x, jax.sharding.get_abstract_mesh())
+        whole = internals.type_on_mesh(f32([1]), jax.sharding.get_abstract_mesh(), jax.P())
         return internals.varying_axes(jax.typeof(x)), whole == jax.typeof(jax.lax.psum(x, "x"))
 
     assert seen_under(sharded, look, f32([1, 2])) == ({"x"}, True)

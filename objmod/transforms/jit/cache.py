@@ -43,6 +43,10 @@ class Cache:
             self._filed[number] = fingerprint, references
             self._entries[fingerprint] = (entry, *self.get(fingerprint))
 
+    def clear(self) -> None:
+        with self._lock:
+            self._entries, self._filed = {}, {}
+
     def drop(self, number: int) -> None:
         with self._lock:
             if filed := self._filed.pop(number, None):

@@ -4,6 +4,7 @@ A call's modules and arrays are numbered: those of the arguments first, then tho
 that the trace captured. An entry refers to them by number, so it keeps none of them alive.
 """
 
+import functools
 import threading
 import weakref
 from collections import Counter
@@ -16,12 +17,13 @@ import jax.numpy as jnp
 
 from objmod.core.errors import MutationError
 from objmod.core.graph import Flat, flatten
-from objmod.core.jax_internals import Kept, replay_whole
+from objmod.core.jax_internals import Kept, pruned, replay_whole
 from objmod.core.node import Node
 from objmod.core.routes import Reach, Walk
 from objmod.core.scope import replaying
 from objmod.core.slots import Slot
 from objmod.core.tree import Branch, Skeleton
+from objmod.lifting.narrowing import refuse_wrapping, would_wrap
 from objmod.lifting.staging import StagedCall
 from objmod.transforms.jit.interrupts import uninterrupted
 from objmod.transforms.jit.routes import Guard, Routes, hold, ties
@@ -106,7 +108,7 @@ class Entry:
         skeletons = [x for part in (arguments, flat) for *_, x in part.graph.structure.fields()]
         code = [*map(type, arguments.modules + flat.modules), *code_in(skeletons)]
         self._code = [*{id(x): x for x in code}.values()]
-        call = self._call(own, arguments, flat)
+        call = self.call_of(own, arguments, flat)
 
         # A child needs no route of its own, so no data set need be searched for one.
         sought = set(map(id, captured)) - _children(flat)
@@ -124,8 +126,8 @@ class Entry:
 
         slots = call.slots
         number_of = {slot.id: number for number, slot in enumerate(slots)}
-        self.inputs = [number for number, slot in enumerate(slots) if slot.is_loose]
-        self.inputs += [number_of[slot.id] for slot in staged.reads]
+        self._loose = [number for number, slot in enumerate(slots) if slot.is_loose]
+        self.inputs = self._loose + [number_of[slot.id] for slot in staged.reads]
         self.updated = [number_of[slot.id] for slot in staged.outcome.updated]
         module_numbers = {id(module): number for number, module in enumerate(call.modules)}
         self.outcome = staged.outcome.map_modules(lambda module: module_numbers[id(module)])
@@ -139,6 +141,7 @@ class Entry:
             if (old_types[number].shape, old_types[number].dtype) == (new.shape, new.dtype)
         }
         jaxpr, constants = staged.jaxpr, staged.constants
+        self._jaxpr = jaxpr
 
         def function(*arrays: Any) -> list[Any]:
             # JAX calls this only for types and settings that are new to it. Plans leave those
@@ -149,10 +152,10 @@ class Entry:
 
         function.__name__ = function.__qualname__ = name
         self._function = function
-        self.shardings: dict[str, Any] = {}
-        self._jitted: dict[bool, Any] = {}
+        self.options: dict[str, Any] = {}  # for `jax.jit`
+        self.programs: dict[bool, Any] = {}  # by whether they donate
 
-    def _call(self, own: list[Any], arguments: Flat, captured: Flat) -> Call:
+    def call_of(self, own: list[Any], arguments: Flat, captured: Flat) -> Call:
         statics = *arguments.graph.statics, *captured.graph.statics
         return Call(arguments, captured, [*own, *self._code, *statics])
 
@@ -163,13 +166,17 @@ class Entry:
         return [(n, id(m)) for n, m in pairs if id(m) in known and known[id(m)]() is m]
 
     @property
+    def captured(self) -> list[Node | None]:
+        return [ref() for ref in self._captured]
+
+    @property
     def modules(self) -> list[Node | None]:
         """The modules that the entry cannot serve without, or `None` for one that has died."""
-        return [ref() for ref in self._captured + [self._reachable[n] for _, n in self._pins]]
+        return self.captured + [self._reachable[n]() for _, n in self._pins]
 
     def call_with(self, own: list[Any], arguments: Flat) -> Call | None:
         """The call, if the captured modules are as they were."""
-        captured = [ref() for ref in self._captured]
+        captured = self.captured
         if any(module is None for module in captured):
             return None
         try:
@@ -178,7 +185,7 @@ class Entry:
             # A module of a finished transform may linger, as in a traceback, with its tracers.
             # If the function still reaches it, a new trace will say so.
             return None
-        return self._call(own, arguments, flat) if found == self._captured_fingerprint else None
+        return self.call_of(own, arguments, flat) if found == self._captured_fingerprint else None
 
     def match(self, own: list[Any], arguments: Flat) -> Call | None:
         """The call, if this entry is right for arguments of the structure that it was made for."""
@@ -188,16 +195,17 @@ class Entry:
         return call if all(hold(guards, call.roots) for guards in self.guards) else None
 
     def jitted(self, donate: bool) -> Any:
-        if donate not in self._jitted:
+        if donate not in self.programs:
             positions = [i for i, number in enumerate(self.inputs) if number in self.overwritten]
-            self._jitted[donate] = jax.jit(
-                self._function, donate_argnums=positions if donate else (), **self.shardings
+            self.programs[donate] = jax.jit(
+                self._function, donate_argnums=positions if donate else (), **self.options
             )
-        return self._jitted[donate]
+        return self.programs[donate]
 
     def run(self, call: Call, donate: bool, is_checked: bool = True) -> Any:
         """Unless the call's array types and JAX's settings were checked, may raise `Unchecked`."""
         arrays = call.arrays
+        self._refuse_wrapping(call.arguments)
 
         def run_and_commit() -> Any:
             with replaying():
@@ -212,6 +220,19 @@ class Entry:
                 arrays[number] = jnp.copy(arrays[number])
         donated = [arrays[n] for n in self.overwritten if isinstance(arrays[n], jax.Array)]
         return uninterrupted(run_and_commit, lambda: any(x.is_deleted() for x in donated))
+
+    @functools.cached_property
+    def is_read(self) -> list[bool]:
+        """For each input, whether the results or the effects depend on it."""
+        return pruned(self._jaxpr, self.output_count, 0)[1]
+
+    def _refuse_wrapping(self, arguments: Flat) -> None:
+        """An integer that the program never reads, such as a batch's row ids, may be too large."""
+        for number in self._loose:
+            if would_wrap(arguments.arrays[number]) and self.is_read[number]:
+                part, _, path = arguments.layout.paths[number].partition(".")
+                name = "a value that the function holds" if part == "0" else f"argument {path}"
+                refuse_wrapping(arguments.arrays[number], name)
 
     def apply(self, jitted: Any, arrays: Sequence[Any], is_checked: bool = True) -> Any:
         was, _checked.now = _checked.now, is_checked

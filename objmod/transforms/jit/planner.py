@@ -34,6 +34,8 @@ from objmod.core.layout import ROOT
 from objmod.core.stale import watched
 from objmod.core.static import Refused
 from objmod.core.tree import ARRAY
+from objmod.lifting.debugging import is_checking_numbers
+from objmod.lifting.narrowing import is_narrowed, would_wrap
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
 from objmod.transforms.jit.guards import Guards
 from objmod.transforms.jit.interrupts import uninterrupted
@@ -75,11 +77,6 @@ class Sources(NamedTuple):
     is_edited: Callable[[], bool] | None  # whether a container in the function has changed
 
 
-def is_checking_numbers() -> bool:
-    """If so, JAX may raise after it has run a program, and the old arrays must still be there."""
-    return jax.debug_nans.value or jax.debug_infs.value
-
-
 def _result(graph: GraphDef, kept: list[Any], outputs: list[Any]) -> Any:
     return unflatten(graph, outputs, [*map(call_object, kept)])[0]
 
@@ -97,6 +94,10 @@ def _add_guards(guards: Guards, entry: Entry, call: Call, sources: Sources) -> l
     loose = [*map(guards.name, sources.held)]
     loose += guards.add_items("args", sources.args)
     loose += guards.add_items("kwargs", sources.kwargs)
+    for number, (code, array) in enumerate(zip(loose, call.arguments.arrays, strict=False)):
+        # Finding what a program reads takes time, so it waits until an integer is too large.
+        if is_narrowed(array) and (not would_wrap(array) or entry.is_read[number]):
+            guards.miss_if(f"{guards.name(would_wrap)}({code})", is_slow=True)
     for part in (entry.variables, *entry.guards):
         guards.add_routes(part, call.roots)
     if sources.is_edited:
