@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax.tree_util as jtu
 
 from objmod.core.errors import BadTypeError
+from objmod.core.names import is_pickled_by_value
 from objmod.core.static import Keyed, fingerprint
 from objmod.lifting.debugging import diagnose
 from objmod.lifting.tracebacks import explain
@@ -43,7 +44,8 @@ class Transformed:
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        if is_named and not is_pickled_by_value(self.__module__):
             return name  # as a decorator it replaced its function, which pickle could not find
         return type(self), (self._run, self._fn, self._options)
 
