@@ -43,6 +43,7 @@ from objmod.transforms.autodiff import (
     filter_vjp,
 )
 from objmod.transforms.branches import filter_cond, filter_switch
+from objmod.transforms.checkify import filter_checkify
 from objmod.transforms.checkpoint import filter_checkpoint
 from objmod.transforms.custom_rules import filter_custom_jvp, filter_custom_vjp
 from objmod.transforms.jit.api import filter_jit
@@ -89,6 +90,7 @@ __all__ = [
     "cast",
     "clone",
     "field",
+    "filter_checkify",
     "filter_checkpoint",
     "filter_cond",
     "filter_custom_jvp",

@@ -32,7 +32,7 @@ def _compile_each_program_once(monkeypatch):
         initialize(self, name, staged, *others)
         if not staged.constants and not any(kept_by(staged.jaxpr)):
             operations, _ = jaxpr_fingerprint(staged.jaxpr)
-            self._jitted = EXECUTABLES.setdefault(operations, self._jitted)
+            self.programs = EXECUTABLES.setdefault(operations, self.programs)
 
     monkeypatch.setattr(entry.Entry, "__init__", sharing)
 
