@@ -10,9 +10,9 @@ from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.messages import describe, nothing_matched
 from objmod.core.node import Node
 from objmod.core.running import source_of
-from objmod.core.tree import join
+from objmod.core.tree import join, leaves_of
 from objmod.core.where import Where, name_if_selected, parts_of
-from objmod.inspecting.watching import Watch, entry_point, watches
+from objmod.inspecting.watching import Watch, Wrapper, watches
 from objmod.lifting.lift import LiftedCall, atomically
 from objmod.lifting.records import Record, log, merged
 from objmod.lifting.tracebacks import explained
@@ -92,7 +92,7 @@ def _nothing_matched(watch: Watch, records: list[str]) -> BadValueError:
 
 @jtu.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class Watched:
+class Watched(Wrapper):
     """What `capture` and `intercept` return. It is a pytree of the model, and adds to no path."""
 
     model: Any
@@ -132,6 +132,15 @@ class Watched:
         return cls(model, where, hook)
 
 
+def _check(what: str, model: Any, where: Any) -> None:
+    if not callable(model) or not any(isinstance(leaf, Node) for leaf in leaves_of(model)):
+        raise BadTypeError(
+            f"{what} takes a callable module or a bound method of one, not {describe(model)}.\n"
+            "Paths start at that module. To watch a function, make it a method."
+        )
+    parts_of(where)
+
+
 def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[str, Any]]]:
     """A function that calls `model`, and also returns what its modules gave: `(output, seen)`.
 
@@ -151,8 +160,7 @@ def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[st
         >>> {path: output.shape for path, output in seen.items()}
         {'layers.0': (8,), 'layers.1': (2,)}
     """
-    entry_point(model, "om.capture")
-    parts_of(where)
+    _check("om.capture", model, where)
     return Watched(model, where, None)
 
 
@@ -173,8 +181,7 @@ def intercept(model: Callable[P, R], where: Where, hook: Callable[..., Any]) -> 
         >>> print(om.intercept(model, "layers.0", silence)(jnp.ones(3)))
         [0. 0.]
     """
-    entry_point(model, "om.intercept")
-    parts_of(where)
+    _check("om.intercept", model, where)
     if not callable(hook):
         raise BadTypeError(
             f"om.intercept takes a function as its hook, not {describe(hook)}.\n"

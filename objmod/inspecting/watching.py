@@ -1,14 +1,15 @@
 """Watching a model's calls: what `capture`, `intercept` and `summary` share."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
-from objmod.core.errors import BadTypeError, StructureError
+from objmod.core.errors import StructureError
 from objmod.core.graph import flatten
 from objmod.core.jax_internals import current_trace
-from objmod.core.messages import describe
 from objmod.core.methods import hooked
 from objmod.core.node import Node, open_fields
 from objmod.core.running import source_of
@@ -16,6 +17,7 @@ from objmod.core.scope import Scope, local
 from objmod.core.tokens import note_read, unshared_traces
 from objmod.core.tree import is_array, leaves_of, open_container
 from objmod.core.where import Where, name_if_selected, paths_for
+from objmod.lifting.wrapper import Transformed
 
 
 class _Watches(threading.local):
@@ -25,19 +27,21 @@ class _Watches(threading.local):
 watches = _Watches()
 
 
-def entry_point(model: Any, what: str) -> tuple[Node, Any]:
-    """The module behind a method, a partial or a transform, and the function that is called."""
+def entry_point(model: Any) -> tuple[Any, Any]:
+    """Where paths start: the module behind any methods, partials and transforms, or else `model`.
+
+    With it comes the function whose calls count as those of that module.
+    """
     found, function = model, None
-    while not isinstance(found, Node) and callable(found):
-        if not (opened := open_container(found)) or not opened[1]:
+    while isinstance(found, MethodType | functools.partial | Transformed | Wrapper):
+        if (opened := open_container(found)) is None:
             break
         function, found = getattr(found, "__func__", None), opened[1][0]
-    if not isinstance(found, Node) or not callable(model):
-        raise BadTypeError(
-            f"{what} takes a callable module or a bound method of one, not {describe(model)}.\n"
-            "Paths start at that module. To watch a function, make it a method."
-        )
-    return found, function or type(found).__call__  # pyright: ignore[reportAttributeAccessIssue]
+    return (found, function or _call_of(found)) if isinstance(found, Node) else (model, None)
+
+
+class Wrapper:
+    """A callable pytree whose first child is the model."""
 
 
 class Watch:
@@ -46,9 +50,10 @@ class Watch:
     what: str
 
     def __init__(self, model: Any, where: Where):
-        root, self._entry_function = entry_point(model, self.what)
+        root, self._entry_function = entry_point(model)
         flat = flatten(root, allow_hidden=True)
-        self.where, self._root, self._scope = where, source_of(root), local.scope
+        self.where, self._scope = where, local.scope
+        self._root = source_of(root) if isinstance(root, Node) else None
         self.modules = {id(source): source for source in map(source_of, flat.modules)}
         self.paths: dict[int, list[str]] = {}
         for node, paths in paths_for(where, flat.layout).items():

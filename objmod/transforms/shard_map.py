@@ -61,6 +61,10 @@ class _DeviceScope(LaneScope):
             )
         return given if _mesh_axes(given) else None
 
+    def lane_axis(self) -> tuple[Any, Callable[[Any], Any]]:
+        names = tuple(name for name in self.mesh.axis_names if name in self.axes)
+        return PartitionSpec(names), lambda array: jax.lax.expand_dims(array, [0])
+
     def overflow(self, arrays: Sequence[Any], placements: Sequence[Any]) -> list[bool]:
         axes = self.axes
         varying = [axes & varying_axes(jax.typeof(x)) if self.check_vma else axes for x in arrays]
@@ -198,7 +202,7 @@ def _shard_map(
         jax.make_jaxpr(lambda: on_shards(stage))()
         out_specs = tuple(_WHOLE if spec is None else spec for spec in call.placements)
         options = mesh, in_specs, out_specs, check_vma, axes
-        return call.commit(Linked([call], fn, args).run(_run, options, call.inputs))
+        return call.commit(Linked([call], keeps_records=True).run(_run, options, call.inputs))
 
 
 @overload

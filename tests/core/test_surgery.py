@@ -1,6 +1,7 @@
 """om.modules and om.replace."""
 
 import equinox as eqx
+import jax
 import pytest
 
 import objmod as om
@@ -73,3 +74,26 @@ def test_a_replace_that_fails_midway_changes_nothing():
     pair = Pair(Gain(1), Gain(0))
     with unchanged(pair), pytest.raises(ZeroDivisionError):
         om.replace(pair, Gain, lambda gain: Gain(1 / float(gain.w)))
+
+
+def test_replace_takes_globs_and_their_combinations():
+    def build():
+        tied = om.Shared(2.0)
+        return {"a": om.nn.Sequential(om.nn.Identity()), "b": [om.Shared(1.0), tied], "c": tied}
+
+    for where, swapped in [
+        ("a*", ["a"]),
+        ("c", ["b.1"]),
+        (("*.layers.0", "b.0"), ["a.layers.0", "b.0"]),
+        (om.All(om.Shared, om.Not("c")), ["b.0"]),
+    ]:
+        model = build()
+        om.replace(model, where, lambda _: om.nn.Dropout(0.0, key=jax.random.key(0)))
+        assert [path for path, _ in om.modules(model, om.nn.Dropout)] == swapped
+        assert model["b"][1] is model["c"]
+    om.replace(model, cls=om.Shared, fn=lambda _: None)
+    assert model["c"] is None
+    with pytest.raises(ValueError, match=r"'d' matches nothing.\nChoose among: a, a.layers.0"):
+        om.replace(build(), "d", lambda module: module)
+    with pytest.raises(TypeError, match="and then a function"):
+        om.replace(build(), "a")

@@ -8,7 +8,9 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 from objmod.core.errors import BadValueError
 from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.scope import local
+from objmod.core.tokens import watch_notes
 from objmod.lifting.debugging import diagnose, is_checking_numbers, is_jit_disabled, run_directly
+from objmod.lifting.programs import run_afresh
 from objmod.lifting.tracebacks import explain
 from objmod.lifting.wrapper import Transformed, wrap
 from objmod.transforms.abstract import filter_eval_shape
@@ -27,6 +29,9 @@ def _jit(function: Function, args: Any, kwargs: Any, is_top_level: bool) -> Any:
     """A call that no recent plan serves."""
     if is_jit_disabled():
         return run_directly(function.call, (function.held, args, kwargs), {})
+    # No entry serves a call that `om.capture` watches, so spare it a compilation where we can.
+    if watch_notes() and all(x is None for n, x in function.options.items() if n != "donate"):
+        return run_afresh(function.call, (function.held, args, kwargs), {})
     sources = Sources(function.leaves.arrays, args, kwargs, function.is_edited)
     if is_top_level and (result := function.plans.run_filed(sources)) is not MISS:
         return result

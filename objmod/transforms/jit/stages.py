@@ -16,6 +16,7 @@ from objmod.core.graph import Flat, flatten_unchecked
 from objmod.core.jax_internals import EAGER, current_trace, raise_if_invalid_number
 from objmod.core.outlines import first_difference
 from objmod.core.scope import local
+from objmod.core.tokens import watch_notes
 from objmod.lifting.debugging import diagnose, is_checking_numbers, is_jit_disabled, run_directly
 from objmod.lifting.tracebacks import explain
 from objmod.transforms.jit.entry import Call, Entry
@@ -104,6 +105,9 @@ class Compiled(_Stage, jax.stages.Compiled, Generic[P, R_co]):
             call = self._made.match(args, kwargs)
             if is_jit_disabled():
                 return run_directly(function.call, (function.held, args, kwargs), {})
+            if watch_notes():  # `om.capture` sees calls only while their Python runs
+                entry, call = function.prepare(call.arguments, args, kwargs)
+                return entry.run(call, False)
             donate = is_top_level and function.options["donate"]
             if is_top_level and self._plans.is_worth_making(call.arguments.modules):
                 sources = Sources(function.leaves.arrays, args, kwargs, function.is_edited)
