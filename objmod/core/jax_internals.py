@@ -354,6 +354,29 @@ def _equations(jaxpr: Any) -> list[Any]:
     return [*jaxpr.eqns, *inner]
 
 
+class Nested(NamedTuple):
+    """The jaxprs that one operation holds: a body, or else branches."""
+
+    jaxprs: list[Any]
+    runs: int | None  # how often it runs one, if that is known
+    copies: int  # how often the lowered program spells one out
+
+
+def nested_in(jaxpr: Any) -> list[Nested]:
+    found = []
+    for eqn in jaxpr.eqns:
+        name, jaxprs = eqn.primitive.name, [*jex.jaxprs_in_params(eqn.params)]
+        if name == "scan":
+            length = eqn.params["length"]
+            unroll = min(eqn.params["unroll"] or length, length)
+            found.append(Nested(jaxprs, length, length and unroll + length % unroll))
+        elif name == "while" or name.startswith("objmod_solve"):
+            found.append(Nested(jaxprs, None, 1))
+        elif jaxprs:
+            found.append(Nested(jaxprs, 1, 1))
+    return found
+
+
 def holds_custom_vjp(jaxpr: Any) -> bool:
     return any(eqn.primitive.name == "custom_vjp_call" for eqn in _equations(jaxpr))
 

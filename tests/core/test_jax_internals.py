@@ -310,3 +310,13 @@ def test_callbacks_and_rules_can_be_taken_out_of_jaxs_wrappers():
     assert all(any(x is wanted for x in callbacks) for wanted in (pure, debug))
     assert all(any(x is wanted for x in rules) for wanted in (tangent, forward, backward))
     assert "static" in [x for x in rules if type(x) is str]
+
+
+@pytest.mark.parametrize("unroll", [1, 3, 9, True])
+def test_a_scan_says_how_often_it_runs_and_is_spelt_out(unroll):
+    def fn(x):
+        return jax.lax.scan(lambda x, _: (x @ x, None), x, length=8, unroll=unroll)[0]
+
+    x = jnp.ones((32, 32))
+    ((_, runs, copies),) = internals.nested_in(jax.make_jaxpr(fn)(x))
+    assert (runs, copies) == (8, jax.jit(fn).lower(x).cost_analysis()["flops"] // (2 * 32**3))
