@@ -71,7 +71,10 @@ assert_type(cell.rng(), Array)
 affine.calls += 1
 
 assert_type(step(cell, x), tuple[Array, str])
-assert_type(step.lower(cell, x), jax.stages.Lowered)
+lowered: jax.stages.Lowered = step.lower(cell, x)
+assert_type(step.lower(cell, x).compile()(cell, x), tuple[Array, str])
+assert_type(step.eval_shape(cell, x), tuple[Array, str])
+assert_type(om.filter_checkify(loss)(cell, x)[1], Array)
 assert_type(cell.fast(x, scale=2.0), Array)
 assert_type(cell.batched(x), Array)
 assert_type(om.filter_jit(cell)(x), Array)
@@ -120,6 +123,7 @@ nn.Linear(2, 2.0, key=key)  # error: reportArgumentType
 step(cell)  # error: reportCallIssue
 step(affine, x)  # error: reportArgumentType
 step.lower(cell)  # error: reportCallIssue
+step.lower(cell, x).compile()(x)  # error: reportCallIssue
 cell.fast(x, scael=2.0)  # error: reportCallIssue
 cell.batched()  # error: reportCallIssue
 om.filter_grad(loss)(cell, x, power="2")  # error: reportArgumentType
