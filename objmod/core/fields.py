@@ -3,12 +3,15 @@
 import dataclasses
 import difflib
 import numbers
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from objmod.core import stale
+from objmod.core import stale, untrained
+from objmod.core.declarations import CONVERTER, KIND, OPAQUE
 from objmod.core.errors import BadTypeError, BadValueError, FieldError
 from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.kinds import Buffer, Kind, is_kind
@@ -17,39 +20,63 @@ from objmod.core.node import MARKS, NO_MARKS, Fields, Node, label
 from objmod.core.scope import Hidden, local, writable_fields, write_all
 from objmod.core.slots import storable
 from objmod.core.static import ATOMS
-from objmod.core.tree import is_array, leaves_of, map_leaves
-
-KIND = "objmod.kind"
-OPAQUE = "objmod.opaque"
+from objmod.core.tree import array_types, is_array, leaves_of, map_leaves
 
 
-def field(*, kind: type[Kind] | None = None, opaque: bool = False, **options: Any) -> Any:
+class _Constructing(threading.local):
+    def __init__(self) -> None:
+        # By the id of each module whose constructor is running: whether `__post_init__` has run.
+        self.modules: dict[int, bool] = {}
+
+
+constructing = _Constructing()
+
+
+def field(
+    *,
+    kind: type[Kind] | None = None,
+    opaque: bool = False,
+    converter: Callable[[Any], Any] | None = None,
+    **options: Any,
+) -> Any:
     """Declare a field.
 
     Args:
         kind: The kind of every array below the field that declares none. A Python number assigned
             to such a field becomes an array.
         opaque: Accept any value, compare it by identity and never look inside it.
+        converter: Applied to each value that is assigned to the field, the default included. It is
+            not applied by `om.update`, `om.load` or copying, which move what a field already held.
         **options: Those of `dataclasses.field`, such as `default`.
 
     Example:
         >>> class Scaled(om.Module):
         ...     scale: jax.Array = om.field(kind=om.Param, default=1.0)
-        >>> Scaled()
-        Scaled(scale=Param(float32[]))
+        ...     axes: tuple = om.field(converter=tuple, default=())
+        >>> Scaled(axes=range(2))
+        Scaled(scale=Param(float32[]), axes=(0, 1))
     """
     check_kind(kind)
     if kind is not None and opaque:
         raise BadValueError("An opaque field shows no arrays, so it has no kind. Drop one option.")
-    metadata = {**(options.pop("metadata", None) or {}), KIND: kind, OPAQUE: opaque}
-    return dataclasses.field(metadata=metadata, **options)
+    if converter is not None and not callable(converter):
+        raise BadTypeError(
+            f"converter={converter!r} is not callable. Pass one such as jnp.asarray."
+        )
+    if "static" in options:
+        raise BadTypeError(
+            "om.field has no `static`: whatever is not an array is static already.\n"
+            "Drop the option. For an array that is not trained, use om.buffer()."
+        )
+    ours = {KIND: kind, OPAQUE: opaque, CONVERTER: converter}
+    return dataclasses.field(metadata={**(options.pop("metadata", None) or {}), **ours}, **options)
 
 
 def buffer(**options: Any) -> Any:
     """Declare a field whose arrays are not trained: `field(kind=Buffer, **options)`.
 
     Args:
-        **options: Those of `dataclasses.field`, such as `default`.
+        **options: Those of `om.field`, such as `default` and `converter`.
 
     Example:
         >>> class Total(om.Module):
@@ -135,7 +162,7 @@ def assign(module: Node, name: str, value: Any) -> None:
     marks = fields.get(MARKS, NO_MARKS)
     places = marks.places and {path for path in marks.places if path.partition(".")[0] == name}
     # In places a module may hold labels or axes, and those can be anything.
-    if name in module._objmod_opaque or (places and not all(map(is_array, leaves_of(value)))):
+    if places and not all(map(is_array, leaves_of(value))):
         write_all([(module, name, value)])
         return
     writes = [(module, name, _prepare(module, fields, name, value))]
@@ -146,11 +173,27 @@ def assign(module: Node, name: str, value: Any) -> None:
 
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     """`value` as the field will hold it."""
-    has_kind = name in module._objmod_kinds or fields.get(MARKS, NO_MARKS).kind is not None
+    rule = module._objmod_rules[name]
+    if rule.converter is not None:
+        if rule.converts_last and id(module) in constructing.modules:
+            return value
+        value = rule.converter(value)
+    if name in module._objmod_opaque:
+        return value
+    if rule.is_unlike(value) and id(module) not in constructing.modules:
+        untrained.check_annotation(module, name, value, fields.get(name))
+    if type(value) in array_types:
+        return storable(value)
+    if isinstance(value, Node):
+        return value
+    path = label(module, name)
+    has_kind = rule.has_kind or fields.get(MARKS, NO_MARKS).kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
-        return number_as_array(value, fields.get(name), label(module, name))
-    refuse_unstorable(value, label(module, name))
-    return map_leaves(lambda leaf: storable(leaf) if is_array(leaf) else leaf, value)
+        return number_as_array(value, fields.get(name), path)
+    if type(value) is float or type(value) in ATOMS:
+        return value
+    refuse_unstorable(value, path)
+    return map_leaves(lambda x: storable(x) if is_array(x) else untrained.checked(x, path), value)
 
 
 def number_as_array(number: Any, current: Any, path: str) -> Any:

@@ -4,6 +4,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from objmod.core.errors import LostUpdateWarning
@@ -14,10 +15,15 @@ pending: dict[int, weakref.finalize] = {}
 _warned_traces: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 
 
+def _is_users(frame: FrameType) -> bool:
+    is_generated = (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__init__")
+    return not is_generated and not is_library(frame.f_globals.get("__name__"))
+
+
 def caller() -> tuple[str, int]:
     """The file and line of the nearest frame outside objmod, JAX and the libraries on JAX."""
     frame = inspect.currentframe()
-    while frame and frame.f_back and is_library(frame.f_globals.get("__name__")):
+    while frame and frame.f_back and not _is_users(frame):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
 

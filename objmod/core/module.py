@@ -1,32 +1,36 @@
-"""The `Module` base class, and how its subclasses become dataclasses and pytrees."""
+"""The `Module` base class, and how its instances are constructed."""
 
 import abc
 import dataclasses
-import functools
 import inspect
-import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, dataclass_transform
 
-from objmod.core import copying, display, method_trees, pytree
-from objmod.core.errors import BadTypeError
-from objmod.core.fields import KIND, OPAQUE, FieldDescriptor, buffer, field, set_attribute
+from objmod.core import classes, copying, display, method_trees, pytree, untrained
+from objmod.core.declarations import UNEVALUATED
+from objmod.core.fields import assign, buffer, constructing, field, set_attribute
 from objmod.core.methods import adopt_methods, as_attribute
 from objmod.core.modes import set_training
 from objmod.core.node import MARKS, Node, blank
 from objmod.core.scope import fields_of, here
 
-
-class _Constructing(threading.local):
-    def __init__(self) -> None:
-        self.awaiting_post_init: set[int] = set()
-
-
-_constructing = _Constructing()
+if TYPE_CHECKING:
+    _AbstractMeta = abc.ABCMeta
+else:  # a subclass of `ABCMeta`, with which a module may also inherit from a protocol
+    _AbstractMeta = type(Protocol)
 
 
-class _ModuleMeta(abc.ABCMeta):
-    if not TYPE_CHECKING:  # type checkers would take this signature for every constructor's
+class _ModuleMeta(_AbstractMeta):
+    if not TYPE_CHECKING:  # type checkers would take these signatures for every constructor's
+        # No module is itself a protocol, and these are quicker than a protocol's checks.
+        __instancecheck__ = abc.ABCMeta.__instancecheck__
+        __subclasscheck__ = abc.ABCMeta.__subclasscheck__
+
+        def __init__(cls, name: str, bases: Any, namespace: Any, /, **options: Any):
+            super().__init__(name, bases, namespace, **options)
+            # A base's own `__init_subclass__` may not have called `Module`'s.
+            if bases != (Node,) and "_objmod_fields" not in vars(cls):
+                _set_up(cls, options.get("kw_only", False))
+                abc.update_abstractmethods(cls)
 
         def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
             module = cls.__new__(cls, *args, **kwargs)
@@ -34,13 +38,17 @@ class _ModuleMeta(abc.ABCMeta):
             return module
 
         def __setattr__(cls, name: str, value: Any) -> None:
-            if name == "__dataclass_params__" and "_objmod_fields" in vars(cls):
-                raise BadTypeError(f"{cls.__name__} is already a dataclass. Remove the decorator.")
+            classes.before_setting(cls, name, value)
             super().__setattr__(name, as_attribute(name, value))
+
+        def __delattr__(cls, name: str) -> None:
+            classes.before_setting(cls, name, None)
+            super().__delattr__(name)
 
     @property
     def __signature__(cls) -> inspect.Signature:
-        signature = inspect.signature(cls.__init__)
+        options = {f"annotation_{name}": value for name, value in UNEVALUATED.items()}
+        signature = inspect.signature(cls.__init__, **options)
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
@@ -65,9 +73,7 @@ class Module(Node, metaclass=_ModuleMeta):
 
     def __init_subclass__(cls, *, kw_only: bool = False, **options: Any):
         super().__init_subclass__(**options)
-        _make_dataclass(cls, kw_only)
-        adopt_methods(cls)
-        pytree.register(cls)
+        _set_up(cls, kw_only)
 
     def __post_init__(self, *init_vars: Any) -> None:
         """Runs once after `__init__`. An override may call `super().__post_init__()`."""
@@ -124,70 +130,33 @@ pytree.register(Module)
 method_trees.register()
 
 
-def _make_dataclass(cls: type[Any], kw_only: bool) -> None:
-    annotated = inspect.get_annotations(cls)
-    for base in cls.__mro__:
-        for name, value in vars(base).items():
-            if isinstance(value, functools.cached_property):
-                raise BadTypeError(
-                    f"{cls.__name__}.{name} is a cached_property, which would keep a tracer or a "
-                    "stale value.\nUse @property, or declare a field and set it in __init__."
-                )
-    for name in annotated.keys() - vars(cls).keys():
-        if isinstance(getattr(cls, name, None), property):
-            setattr(cls, name, dataclasses.field())  # or the property would be its default
-    if "__post_init__" in vars(cls):
-        cls.__post_init__ = _noting_call(cls.__post_init__)
-    generate_init = not _has_handwritten_init(cls)
-    docstring = cls.__doc__
-    dataclasses.dataclass(cls, init=generate_init, eq=False, repr=False, kw_only=kw_only)
-    cls.__doc__ = docstring
-    declared = {declaration.name: declaration for declaration in dataclasses.fields(cls)}
-    for name, declaration in declared.items():
-        if name not in annotated and name in vars(cls):
-            raise BadTypeError(
-                f"{cls.__name__}.{name} hides a field of a base class.\nTo change its default, "
-                f"annotate it (`{name}: ... = value`); otherwise give it another name."
-            )
-        setattr(cls, name, FieldDescriptor(declaration))
-    cls._objmod_generated_init = generate_init
-    cls._objmod_kinds = {n: e.metadata[KIND] for n, e in declared.items() if e.metadata.get(KIND)}
-    cls._objmod_kindless = frozenset(declared.keys() - cls._objmod_kinds.keys())
-    cls._objmod_opaque = frozenset(n for n, e in declared.items() if e.metadata.get(OPAQUE))
-    cls._objmod_fields = declared
-
-
-def _has_handwritten_init(cls: type) -> bool:
-    for base in cls.__mro__[:-1]:
-        if "__init__" in vars(base) and base.__module__ != "typing":
-            params = vars(base).get("__dataclass_params__")
-            return not vars(base).get("_objmod_generated_init", params is not None and params.init)
-    return False
-
-
-def _noting_call(post_init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(post_init)
-    def noted(self: Module, *args: Any, **kwargs: Any) -> None:
-        _constructing.awaiting_post_init.discard(id(self))
-        post_init(self, *args, **kwargs)
-
-    return noted
+def _set_up(cls: type[Any], kw_only: bool) -> None:
+    classes.make_dataclass(cls, kw_only)
+    adopt_methods(cls)
+    pytree.register(cls)
 
 
 def _initialize(module: Any, args: Any, kwargs: Any) -> None:
-    cls, awaiting = type(module), _constructing.awaiting_post_init
-    awaiting.add(id(module))
+    cls, running = type(module), constructing.modules
+    running[id(module)] = False
     try:
         module.__init__(*args, **kwargs)
         # A generated `__init__` calls `__post_init__` itself; a hand-written one may not have.
-        if id(module) in awaiting and not vars(cls).get("_objmod_generated_init"):
+        if not running[id(module)] and not classes.has_generated_init(cls):
             module.__post_init__()
+        for name in cls._objmod_fields:
+            getattr(module, name)  # sets a default, or raises
     finally:
-        awaiting.discard(id(module))
+        del running[id(module)]
     fields = module._objmod_values
-    for name in cls._objmod_fields:
-        # Reading sets a default or raises; inserting anew puts the fields in declaration order.
-        getattr(module, name)
-        fields[name] = fields.pop(name)
+    for name, rule in cls._objmod_rules.items():
+        if rule.converts_last:
+            assign(module, name, fields[name])
+        elif rule.is_unlike(fields[name]):  # only now, since `__post_init__` may convert a value
+            untrained.check_annotation(module, name, fields[name])
+        fields[name] = fields.pop(name)  # inserting anew puts the fields in declaration order
     if MARKS in fields:
         fields[MARKS] = fields.pop(MARKS)
+    for base in cls.__mro__ if hasattr(cls, "__check_init__") else ():
+        if check := vars(base).get("__check_init__"):  # as in Equinox, no override can skip one
+            check(module)

@@ -45,7 +45,8 @@ class Node:
     _objmod_values: Fields  # the real `__dict__`, whatever scope is open
     _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
-    _objmod_kindless: ClassVar[frozenset[str]] = frozenset()  # the fields that declare no kind
+    _objmod_kindless: ClassVar[frozenset[str]] = frozenset()  # no kind and no converter
+    _objmod_rules: ClassVar[dict[str, Any]] = {}  # see `declarations.Rule`
     _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
 
 

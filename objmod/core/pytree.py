@@ -101,10 +101,11 @@ def _show(value: Any, path: str, places: frozenset[str], policy: Policy) -> tupl
         pairs = keyed_children(form, children)
         results = [_show(child, join(path, key), places, policy) for key, child in pairs]
         shown, patterns = zip(*results, strict=True)
-    if form.tag in (list, tuple):
-        return (value if shown is children else form.tag(shown)), patterns
-    as_it_is = form.tag is jtu.PyTreeDef and identical(shown, children)
-    return (value if as_it_is else _Shown(form, shown)), patterns
+    # `eqx.tree_at` finds a container by identity. If it gets a copy, it edits the items instead.
+    is_known = form.tag in (list, tuple, jtu.PyTreeDef) or (form.tag is dict and not children)
+    if is_known and (shown is children or identical(shown, children)):
+        return value, patterns
+    return (form.tag(shown) if form.tag in (list, tuple) else _Shown(form, shown)), patterns
 
 
 def _restore(value: Any, pattern: Any, path: str, places: set[str]) -> Any:

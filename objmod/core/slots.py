@@ -53,7 +53,7 @@ def write_slots(arrays: Iterable[tuple[Slot, Any]]) -> None:
 
 def storable(array: Any) -> Any:
     """`array` as a module holds it: a JAX array that is not weakly typed."""
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):
         return jnp.array(array)
     if getattr(array, "weak_type", False) and not isinstance(array, jax.ShapeDtypeStruct):
         return jax.lax.convert_element_type(array, array.dtype)

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 import objmod as om
 from objmod import nn
@@ -141,3 +142,33 @@ def test_a_method_of_an_equinox_parent_reaches_our_module():
     for _ in range(3):
         om.filter_jit(stepper.step)(f32(1))
     assert stepper.cell.calls == 3
+
+
+CONTAINERS = {
+    "arrays": lambda: [f32([1, 2]), f32([3, 4])],
+    "a tuple": lambda: (f32([1, 2]), f32([3, 4])),
+    "nested": lambda: [[f32(1), f32(2)], [f32(3)]],
+    "mixed": lambda: [Gain(1), f32([2, 3]), None],
+    "Equinox layers": lambda: [Outer(Counter(1), f32(2)), Outer(Counter(3), f32(4))],
+}
+
+
+@pytest.mark.parametrize("make", CONTAINERS.values(), ids=CONTAINERS)
+def test_tree_at_replaces_a_container_and_not_its_items(make):
+    box = Box(make())
+    for edit in (lambda xs: xs[::-1], lambda xs: xs[:1], lambda xs: xs + make()):
+        assert_same(eqx.tree_at(lambda m: m.value, box, replace_fn=edit), Box(edit(make())))
+    assert_same(eqx.tree_at(lambda m: m.value, box, [f32(1)]), Box([f32(1)]))
+    assert_same(box, Box(make()))
+
+
+@pytest.mark.parametrize("empty", [[], (), {}], ids=str)
+def test_tree_at_fills_an_empty_container(empty):
+    new = eqx.tree_at(lambda m: m.value, Box(empty), replace_fn=lambda _: [f32(1)])
+    assert om.state(new) == {"value.0": 1}
+
+
+@pytest.mark.parametrize("value", [[1, 2], [f32(1), jnp.tanh], {"b": f32(1), "a": f32(2)}])
+def test_tree_at_raises_for_a_container_that_it_cannot_find(value):
+    with pytest.raises((TypeError, ValueError), match=r"not a leaf|does not specify an element"):
+        eqx.tree_at(lambda m: m.value, Box(value), replace_fn=lambda xs: xs)
