@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
+from objmod.core.rng import KeySource, drawn
 from objmod.nn.appends import HeldBack, hold_back, write_held_back
 from objmod.nn.cache import KeyValueCache
 from objmod.nn.checks import (
@@ -115,14 +116,14 @@ class MLP(om.Module):
         dtype: DTypeLike = jnp.float32,
         weight_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = ZEROS,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         check_sizes(self, in_features=in_features, out_features=out_features)
         check_sizes(self, depth=depth, least=0)
         check_sizes(self, width=width, least=min(depth, 1))
         check_callable(self, "activation", activation)
         sizes = [in_features, *[width] * depth, out_features]
-        keys = jax.random.split(key, depth + 1)
+        keys = jax.random.split(drawn(key), depth + 1)
         options: dict[str, Any] = {"weight_init": weight_init, "bias_init": bias_init}
         self.layers = [
             Linear(sizes[i], sizes[i + 1], use_bias=use_bias, dtype=dtype, key=keys[i], **options)
@@ -178,7 +179,7 @@ class Stack(om.Module):
         depth: int,
         *,
         checkpoint: bool | Callable[..., Any] = False,
-        key: PRNGKeyArray,
+        key: KeySource,
     ):
         if isinstance(build, om.Module) or not callable(build):
             fix = "Write Stack(lambda key: Block(..., key=key), depth, key=key)."
@@ -195,7 +196,7 @@ class Stack(om.Module):
             ranks.update({path: array.ndim for path, array in om.state(block).items()})
             return block
 
-        self.blocks = om.filter_vmap(build_one)(jax.random.split(key, depth))
+        self.blocks = om.filter_vmap(build_one)(jax.random.split(drawn(key), depth))
         self.depth = depth
         self.checkpoint = checkpoint
         # A module that `build` only captured has no axis of blocks, and the scan would slice it.

@@ -4,8 +4,8 @@ import functools
 from typing import Any, ClassVar
 
 import jax
-from jaxtyping import PRNGKeyArray
 
+from objmod.core.rng import KeySource
 from objmod.nn import convolution
 from objmod.nn.checks import check_sizes, describe, mismatch
 from objmod.nn.linear import Linear
@@ -33,7 +33,7 @@ class LazyLinear(Lazy):
         (3, 4)
     """
 
-    def __init__(self, out_features: int, *, key: PRNGKeyArray, **options: Any):
+    def __init__(self, out_features: int, *, key: KeySource, **options: Any):
         check_sizes(self, out_features=out_features)
         super().__init__(functools.partial(_build, Linear, (out_features,), **options), key=key)
 
@@ -42,7 +42,7 @@ class _LazyConvolution(Lazy):
     builds: ClassVar[type]
 
     def __init__(
-        self, out_channels: int, kernel_size: Sizes, *args: Any, key: PRNGKeyArray, **options: Any
+        self, out_channels: int, kernel_size: Sizes, *args: Any, key: KeySource, **options: Any
     ):
         check_sizes(self, out_channels=out_channels)
         args = out_channels, kernel_size, *args

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jaxtyping import Array, Key, PRNGKeyArray
+from jaxtyping import Array, Key
 
 from objmod.core.errors import BadTypeError, StructureError
 from objmod.core.fields import field
 from objmod.core.kinds import RngState
 from objmod.core.module import Module
 from objmod.core.node import Fields, Node
-from objmod.core.rng import typed_key
+from objmod.core.rng import KeySource, drawn, typed_key
 from objmod.core.scope import Scope
 from objmod.core.surgery import modules
 from objmod.core.tree import is_array, map_leaves
@@ -73,12 +73,12 @@ class Lazy(Module):
     training: bool = True
     _ticket: object = field(default=None, repr=False)
 
-    def __init__(self, build: Callable[..., Any], *, key: PRNGKeyArray):
+    def __init__(self, build: Callable[..., Any], *, key: KeySource):
         if not callable(build):
             raise BadTypeError(f"Lazy takes a function build(*input_shapes, key), not {build!r}.")
         self.layer = None
         self.build = build
-        self.key = typed_key(key, type(self).__name__)
+        self.key = typed_key(drawn(key), type(self).__name__)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if self.layer is not None:
