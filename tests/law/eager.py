@@ -1,7 +1,8 @@
 """The reference: each transform as a Python loop, branch or call over plain objects.
 
 It adds only the law's stated exceptions: an error rolls writes back, lanes are simultaneous, and
-what cannot be staged is `Illegal`, even in a branch that is not taken.
+what cannot be staged is `Illegal`, even in a branch that is not taken. With jit disabled, only
+a branch or a while loop on traced values is staged.
 """
 
 import contextlib
@@ -83,8 +84,10 @@ def _atomic(transform):
 class Eager:
     """Has objmod's transforms as methods. `roots` reach every unit there is."""
 
-    def __init__(self, roots):
+    def __init__(self, roots, is_jit_disabled=False):
         self.roots = roots
+        self.is_jit_disabled = is_jit_disabled
+        self.is_traced = not is_jit_disabled
         self.levels = itertools.count()
 
     def streams(self, roots=None):
@@ -107,14 +110,35 @@ class Eager:
             self.restore(saved)
             raise
 
+    @contextlib.contextmanager
+    def traced(self):
+        was, self.is_traced = self.is_traced, True
+        try:
+            yield
+        finally:
+            self.is_traced = was
+
+    @contextlib.contextmanager
+    def keeping_structure(self, roots):
+        def structure():
+            return picture(roots)[0], [unit.links() for unit in walk(roots)]
+
+        before = structure()
+        yield
+        if structure() != before:
+            raise Illegal("a loop or a branch changes the structure")
+
     def stage(self, fn, *args):
         """A run that leaves nothing behind, but that the streams were drawn from."""
-        with self.undone():
-            structure, links = picture(self.roots)[0], [u.links() for u in walk(self.roots)]
-            fn(*args)
-            now = picture(self.roots)[0], [unit.links() for unit in walk(self.roots)]
-        if now != (structure, links):
-            raise Illegal("a loop or a branch changes the structure")
+        if self.is_traced:
+            with self.undone(), self.keeping_structure(self.roots):
+                fn(*args)
+
+    def counted_step(self, is_first, layers=()):
+        """The first step may change any structure, and the others only that of their layers."""
+        if is_first or self.is_jit_disabled:
+            return contextlib.nullcontext()
+        return self.keeping_structure([root for root in self.roots if root not in layers])
 
     @contextlib.contextmanager
     def undone(self):
@@ -132,11 +156,13 @@ class Eager:
     def filter_jit(self, fn, donate=False):
         return functools.partial(self.call, fn)
 
-    filter_checkpoint = filter_jit
+    def filter_checkpoint(self, fn):
+        return self.traced()(functools.partial(self.call, fn))
 
     def filter_eval_shape(self, fn, *args):
         saved = self.save()
-        self.call(fn, *args)
+        with self.traced():
+            self.call(fn, *args)
         self.restore(saved)
 
     @_atomic
@@ -149,32 +175,33 @@ class Eager:
         return self.filter_switch(int(not pred), [true_fn, false_fn], *operands)
 
     @_atomic
-    def filter_while_loop(self, cond_fn, body_fn, carry):
+    def filter_while_loop(self, cond_fn, body_fn, carry, max_steps=None):
         self.stage(body_fn, carry)
-        while cond_fn(carry):
-            carry = body_fn(carry)
+        steps = 0
+        while steps != max_steps and cond_fn(carry):
+            carry, steps = body_fn(carry), steps + 1
         return carry
 
     @_atomic
     def filter_fori_loop(self, lower, upper, body_fn, carry):
-        self.stage(body_fn, lower, carry)
         for index in range(lower, upper):
-            carry = body_fn(index, carry)
+            with self.counted_step(index == lower):
+                carry = body_fn(index, carry)
         return carry
 
     @_atomic
     def filter_scan(self, fn, carry, xs, reverse):
-        self.stage(fn, carry, xs[0])
-        ys = [None] * LANES
-        for index in range(LANES)[:: -1 if reverse else 1]:
-            carry, ys[index] = fn(carry, xs[index])
+        ys, order = [None] * LANES, range(LANES)[:: -1 if reverse else 1]
+        for index in order:
+            with self.counted_step(index == order[0], xs if isinstance(xs, Replicas) else ()):
+                carry, ys[index] = fn(carry, xs[index])
         return carry, ys
 
     @_atomic
     def filter_odeint(self, fn, y0, ts, writes):
         """By the midpoint rule, which is exact for a slope that is linear in the time."""
         kept = contextlib.nullcontext() if writes == "once" else self.undone()
-        with self.streams_of_lane(self.streams(), None), kept:
+        with self.streams_of_lane(self.streams(), None), kept, self.traced():
             before = picture(self.roots)[:2]
             slopes = fn(y0, 0.5)
             if writes == "raise" and picture(self.roots)[:2] != before:
@@ -192,7 +219,7 @@ class Eager:
         before, ys, ends = self.save(unmapped), [], []
         for lane, x in enumerate(xs):
             self.restore(before)
-            with self.streams_of_lane(forked, lane):
+            with self.streams_of_lane(forked, lane), self.traced():
                 ys.append(fn(replicas[lane] if replicas else argument, x))
             ends.append(picture(unmapped, key=key_number))
         if any(end != ends[0] for end in ends):

@@ -70,6 +70,14 @@ class Behaviour:
     def sprout(self):
         self.children.append(self.new(0.55, self.rng, False))
 
+    def learn_slope(self):
+        if self.affine is None:
+            self.affine = Affine(self.weight * 0.5)
+
+    def adopt(self):
+        if "k" not in self.named:
+            self.named["k"] = self.new(0.45, self.rng, False)
+
     @classmethod
     def new(cls, number, rng, has_affine):
         weight, slope, total, *stored = [cls.hold(number + i / 9) for i in range(7)]
@@ -156,8 +164,9 @@ def picture(roots, number=float, key=lambda key: key):
     for unit in units:
         links = [names[id(link)] for link in unit.links()]
         stream = names.setdefault(id(unit.rng), len(names))
-        structure.append((links, [*unit.named], [*unit.table], len(unit.taps), unit.scale, stream))
         slopes = [] if unit.affine is None else [unit.affine.slope]
+        sizes = len(unit.taps), len(slopes)
+        structure.append((links, [*unit.named], [*unit.table], sizes, unit.scale, stream))
         stored = [unit.weight, *slopes, unit.total, unit.count, *unit.taps, *unit.table.values()]
         numbers += map(number, stored)
         keys.append(key(unit.rng.key))

@@ -24,6 +24,12 @@ RESHAPES = [
     "{u}.taps.append({u}.total / 3)",
     "{u}.table['c'] = {u}.total / 5",
 ]
+# These change the structure only the first time, so the first step of a counted loop may do them.
+DATA_GROWTH = [
+    "x = x + {u}.table.setdefault('d', x * 0.3)",
+    "{u}.table.setdefault('e', {u}.draw())",
+]
+PARAMETER_GROWTH = ["{u}.learn_slope()", "{u}.adopt()"]
 EDITS = [*PARAMETER_USES[2:], *STEADY_WRITES, *RESHAPES, *["{u}.scale += 1"] * 3, "{u}.freeze()"]
 
 GRADIENT = "x = squash(x + dx + weigh(dm))"
@@ -47,6 +53,10 @@ TRANSFORMS = {
         "_, x = om.filter_while_loop(lambda c: (c[0] < 2) & ({u}.draw() < 0.8), "
         "lambda c, u={u}: (c[0] + 1, {f}(u, c[1])), (0, x))"
     ),
+    "bounded while_loop": (
+        "x = om.filter_while_loop(lambda x: {u}.draw() < 0.8, lambda x, u={u}: {f}(u, x), x, "
+        "max_steps=2)"
+    ),
     "cond": "x = om.filter_cond(x > 0.1, {f}, {g}, {u}, x)",
     "switch": (
         "index = (x > -0.4) * 1 + (x > 0.6) * 1\n"
@@ -69,8 +79,10 @@ TRANSFORMS = {
     ),
 }
 JITS = {"jit", "jit of a method", "donating jit"}
-BY_DATA = {"cond", "switch", "while_loop"}
-STAGED = BY_DATA | {name for name in TRANSFORMS if name.startswith(("scan", "fori"))}
+WHILE_LOOPS = {"while_loop", "bounded while_loop"}
+BY_DATA = {"cond", "switch", *WHILE_LOOPS}
+COUNTED = {name for name in TRANSFORMS if name.startswith(("scan", "fori"))}
+STAGED = BY_DATA | COUNTED
 MAPS = {"vmap", "vmap over a stack"}
 OF_PARAMETERS = {"grad", "vjp", "jacrev", "jacfwd"}
 REVERSE_MODE = {"grad", "vjp", "jacrev", "hessian"}
@@ -96,7 +108,8 @@ class Program:
 
 
 class Writer:
-    def __init__(self, draw):
+    def __init__(self, draw, is_jit_disabled):
+        self.is_jit_disabled = is_jit_disabled
         self.draw = draw
         self.serials = itertools.count()
         self.long_lived = []
@@ -130,10 +143,13 @@ class Writer:
             options += DATA_WRITES
         if not is_staged or self.one_in(4):
             options += RESHAPES
+        if not BY_DATA & {*around} or self.one_in(4):
+            growth = PARAMETER_GROWTH + DATA_GROWTH * (not is_mapped or self.one_in(4))
+            options += growth * (3 if COUNTED & {*around} else 1)
         text = self.pick(options)
-        if is_mapped and (text in DATA_WRITES or BY_DATA & {*around}):
+        if is_mapped and (text in DATA_WRITES + DATA_GROWTH or BY_DATA & {*around}):
             self.may_raise.add("differs between the lanes")
-        return text.format(u=self.unit(around, text in PARAMETER_USES + RELINKS))
+        return text.format(u=self.unit(around, text in PARAMETER_USES + RELINKS + PARAMETER_GROWTH))
 
     def function(self, around):
         """Its name, and its source unless it can be defined once and for all."""
@@ -156,6 +172,8 @@ class Writer:
             excluded |= {"odeint", "hessian"}
         elif "hessian" in around:
             excluded.add("odeint")
+        if self.is_jit_disabled and MAPS & {*around}:  # the reference cannot tell if JAX stages it
+            excluded |= WHILE_LOOPS
         name = name or self.pick([name for name in NAMES if name not in excluded])
         template, inside = TRANSFORMS[name], (*around, name)
         f, definitions = self.function(inside)
@@ -169,7 +187,7 @@ class Writer:
             definitions += more
         if "{stack}" in template:
             self.stacks.add(len(around))
-        if name == "while_loop" and MAPS & {*around}:
+        if name in WHILE_LOOPS and MAPS & {*around}:
             self.may_raise.add("differs between the lanes")
         choices = {
             "flag": f"reverse={self.one_in(3)}",
@@ -203,8 +221,8 @@ class Writer:
 
 
 @st.composite
-def programs(draw):
-    writer = Writer(draw)
+def programs(draw, is_jit_disabled=False):
+    writer = Writer(draw, is_jit_disabled)
     calls = writer.calls()
     body = textwrap.indent("".join(writer.long_lived) + f"return [{calls}]", "    ")
     parameters = ", ".join(f"closed{number}" for number in range(UNITS))
