@@ -1,7 +1,7 @@
-"""Recurrent classifiers whose layer sizes are found by a dry run.
+"""Recurrent classifiers whose layer sizes are found by a dry run, or on first use.
 
-No input size is written down. The first lazy layer is reached inside a scan inside a scan, and
-the replicas are built under `filter_vmap` over keys.
+No input size is written down. The first such layer is reached inside a scan inside a scan, and
+the replicas are built under `filter_vmap` over keys. Both ways give the same weights.
 """
 
 import argparse
@@ -21,15 +21,29 @@ REPLICAS = 4
 BATCH_SIZE = 64
 
 
+class FirstUseLinear(om.Module):
+    """Makes its weights when it is first called, which may be on the first step of a scan."""
+
+    size: int
+    key: PRNGKeyArray | None = om.field(kw_only=True)
+    layer: nn.Linear | None = None
+
+    def __call__(self, x: Float[Array, " _"]) -> Float[Array, " size"]:
+        if self.layer is None:
+            self.layer = nn.Linear(x.shape[-1], self.size, key=self.key)
+            self.key = None
+        return self.layer(x)
+
+
 class Cell(om.Module):
     """One recurrent step, with fresh dropout at each call."""
 
-    linear: nn.LazyLinear
+    linear: nn.LazyLinear | FirstUseLinear
     dropout: nn.Dropout
 
-    def __init__(self, size: int, *, key: PRNGKeyArray):
+    def __init__(self, size: int, linear: type, *, key: PRNGKeyArray):
         rng = om.Rng(key)
-        self.linear = nn.LazyLinear(size, key=rng())
+        self.linear = linear(size, key=rng())
         self.dropout = nn.Dropout(0.1, key=rng())
 
     def __call__(self, h: Float[Array, " size"], x: Float[Array, " _"]) -> Float[Array, " size"]:
@@ -41,14 +55,14 @@ class Reader(om.Module):
 
     patch_cell: Cell
     row_cell: Cell
-    head: nn.LazyLinear
+    head: nn.LazyLinear | FirstUseLinear
     size: int
 
-    def __init__(self, size: int, classes: int, *, key: PRNGKeyArray):
+    def __init__(self, size: int, classes: int, linear: type = nn.LazyLinear, *, key: PRNGKeyArray):
         rng = om.Rng(key)
-        self.patch_cell = Cell(size, key=rng())
-        self.row_cell = Cell(size, key=rng())
-        self.head = nn.LazyLinear(classes, key=rng())
+        self.patch_cell = Cell(size, linear, key=rng())
+        self.row_cell = Cell(size, linear, key=rng())
+        self.head = linear(classes, key=rng())
         self.size = size
 
     def __call__(self, image: Float[Array, "rows patches pixels"]) -> Float[Array, " classes"]:
@@ -61,6 +75,18 @@ class Reader(om.Module):
 
         h, _ = om.filter_scan(read_row, jnp.zeros(self.size), image)
         return self.head(h)
+
+
+def by_dry_run(size, classes, image, key):
+    """Only the image's shape is used, and nothing but the lazy layers changes."""
+    return om.materialize(Reader(size, classes, nn.LazyLinear, key=key), image)
+
+
+def on_first_use(size, classes, image, key):
+    """This is a real call, so it also draws dropout masks."""
+    model = Reader(size, classes, FirstUseLinear, key=key)
+    model(image)
+    return model
 
 
 def loss_fn(model, images, labels):
@@ -86,7 +112,10 @@ def accuracy(model, images, labels):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="train only briefly")
-    steps, size = (60, 16) if parser.parse_args(argv).quick else (800, 32)
+    parser.add_argument("--first-use", action="store_true", help="make weights by a real call")
+    args = parser.parse_args(argv)
+    steps, size = (60, 16) if args.quick else (800, 32)
+    make = on_first_use if args.first_use else by_dry_run
 
     pixels, labels = load_digits(return_X_y=True)
     images = pixels.reshape(-1, 8, 2, 4) / 16
@@ -99,7 +128,7 @@ def main(argv=None):
     @om.filter_jit
     @om.filter_vmap
     def build(key):
-        model = om.materialize(Reader(size, 10, key=key), train_images[0])
+        model = make(size, 10, train_images[0], key)
         return model, om.Optimizer(model, tx)
 
     models, optimizers = build(jax.random.split(rng(), REPLICAS))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import objmod as om
-from examples.lazy_recurrent import Reader
+from examples.lazy_recurrent import FirstUseLinear, Reader, on_first_use
 from objmod import nn
 from tests.models import assert_close, assert_same, key, keys, plain
 
@@ -61,6 +61,14 @@ def test_a_replica_equals_the_model_built_alone_and_run_by_python_loops(ensemble
         assert_same(replica(ensemble, index), alone)
         assert_close(logits[index], read_with_python_loops(alone, IMAGE))
         assert_same(replica(models, index), alone)
+
+
+def test_first_use_gives_the_dry_runs_weights_and_the_state_of_python_loops(ensemble):
+    models = om.filter_vmap(lambda key: on_first_use(SIZE, CLASSES, IMAGE, key))(keys(REPLICAS))
+    assert_same(om.state(models, om.Param), om.state(ensemble, om.Param))
+    alone = Reader(SIZE, CLASSES, FirstUseLinear, key=keys(REPLICAS)[1])
+    read_with_python_loops(alone, IMAGE)
+    assert_same(replica(models, 1), alone)
 
 
 def test_dropout_in_nested_scans_equals_the_python_loops_call_after_call(ensemble):
