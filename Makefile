@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install
 .DEFAULT_GOAL := run
-.PHONY: run test test-pytorch lint docs benchmark
+.PHONY: run test test-pytorch test-flax lint docs benchmark
 
 run: $(VENV)/has-examples
 	$(BIN)/python examples/neural_ode_ensemble.py
@@ -13,6 +13,10 @@ test: $(VENV)/has-test
 
 test-pytorch: $(VENV)/has-test $(VENV)/has-torch
 	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/pytorch $(ARGS)
+
+# The newest Flax cannot be imported with the newest JAX: pass PINS="jax==0.10.2 jaxlib==0.10.2".
+test-flax: $(VENV)/has-test $(VENV)/has-flax
+	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/flax $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
