@@ -245,7 +245,8 @@ def replay_whole(jaxpr: Any, *inputs: Any) -> list[Any]:
 
     # The jit primitive has many parameters, so borrow those of a call with one input and two
     # outputs. A tuple of one has an item for each input, and a tuple of two for each output.
-    (call,) = jax.make_jaxpr(jax.jit(staged))(np.False_).eqns
+    with jax.disable_jit(False):
+        (call,) = jax.make_jaxpr(jax.jit(staged))(np.False_).eqns
     counts = {1: len(inputs), 2: len(jaxpr.outvars)}
     options = {
         name: option[:1] * counts[len(option)] if type(option) is tuple and option else option

@@ -68,6 +68,20 @@ def is_array(value: Any) -> bool:
     return False
 
 
+def is_narrowed(value: Any) -> bool:
+    """Whether it is NumPy integers of a dtype that is wider than JAX's."""
+    is_integer = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"
+    return is_integer and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+
+
+def would_wrap(value: Any) -> bool:
+    if not is_narrowed(value):
+        return False
+    # On a batch of labels, this is quicker than finding the least and the greatest.
+    narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+    return bool(np.count_nonzero(narrowed != value))
+
+
 def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
     """The form and children of a container, or `None` for a leaf."""
     cls = type(value)

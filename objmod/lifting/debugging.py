@@ -8,9 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import ObjmodError
+from objmod.core.tree import would_wrap
 from objmod.lifting.lift import LiftedCall
-from objmod.lifting.narrowing import would_wrap
 
 _PAGE = 'See "Escaped tracers" in the manual, docs/debugging.md.'
 _ESCAPED = (
@@ -55,15 +54,15 @@ def run_directly(fn: Any, args: Any, kwargs: Any) -> Any:
 
 def diagnose(error: Exception, again: Callable[[], Any]) -> None:
     """Improve an error that is leaving a transform. `again()` repeats the transform's call."""
-    files = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
+    callers = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
     notes = getattr(error, "__notes__", ())
     if isinstance(error, FloatingPointError):
-        is_located = not all(file.startswith(("objmod.", "jax.", "contextlib")) for file in files)
+        is_located = not all(name.startswith(("objmod.", "jax.", "contextlib")) for name in callers)
         if is_checking_numbers() and not _search.is_on and not is_located:
             _locate(error, again)
-    elif _ESCAPED in notes or _ODEINT in notes or isinstance(error, ObjmodError):
+    elif _ESCAPED in notes or _ODEINT in notes:
         return
-    elif "jax.experimental.ode" in files:
+    elif "jax.experimental.ode" in callers:
         error.add_note(_ODEINT)
     elif isinstance(error, jax.errors.UnexpectedTracerError):
         error.add_note(_ESCAPED)

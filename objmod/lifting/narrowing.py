@@ -2,24 +2,8 @@
 
 from typing import Any
 
-import jax
-import numpy as np
-
 from objmod.core.errors import BadValueError
-from objmod.core.tree import leaves_with_paths
-
-
-def is_narrowed(value: Any) -> bool:
-    """Whether it is NumPy integers of a dtype that is wider than JAX's."""
-    is_integer = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"
-    return is_integer and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
-
-
-def would_wrap(value: Any) -> bool:
-    if not is_narrowed(value):
-        return False
-    # On a batch of labels, this is quicker than finding the least and the greatest.
-    return np.count_nonzero(value.astype(jax.dtypes.canonicalize_dtype(value.dtype)) != value) > 0
+from objmod.core.tree import leaves_with_paths, would_wrap
 
 
 def refuse_wrapping(tree: Any, name: str) -> None:

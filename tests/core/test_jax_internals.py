@@ -143,6 +143,15 @@ def test_a_type_under_shard_map_lists_the_axes_that_it_varies_over():
     assert seen_under(sharded, look, f32([1, 2])) == ({"x"}, True)
 
 
+def test_a_replay_stops_at_a_nan_under_a_shard_map_that_is_not_compiled():
+    jaxpr, mesh = jax.make_jaxpr(jnp.log)(f32([1])).jaxpr, make_mesh(AxisType.Auto, x=2)
+    logs = jax.shard_map(
+        lambda x: internals.replay(jaxpr, x), mesh=mesh, in_specs=jax.P(), out_specs=jax.P()
+    )
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="sharded computation"):
+        logs(f32([-1]))
+
+
 @pytest.mark.parametrize("replay", [internals.replay, internals.replay_whole])
 def test_placeholders_and_constants_can_become_a_jaxprs_inputs(replay):
     table = f32([1, 2])

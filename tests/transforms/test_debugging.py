@@ -43,6 +43,7 @@ TRANSFORMS = {
     "checkpoint": om.filter_checkpoint,
     "jit of checkpoint": lambda fn: om.filter_jit(om.filter_checkpoint(fn)),
     "shard_map": on_mesh,
+    "compiled": lambda fn: lambda x: om.filter_jit(fn).lower(x).compile()(x),
     "vjp of jit": first_of(lambda fn, x: om.filter_vjp(om.filter_jit(fn), x)),
     "jvp": first_of(lambda fn, x: om.filter_jvp(fn, (x,), (x,))),
     "checkify": lambda fn: lambda x: om.filter_checkify(fn)(x)[1],
@@ -74,6 +75,18 @@ def test_disable_jit_gives_concrete_jax_arrays_even_after_a_warm_call(name):
     with jax.disable_jit():
         fn(np.ones(2))
     assert seen[-1] == 1
+
+
+def test_derivatives_and_their_rules_work_under_disable_jit():
+    flipped, doubled = om.filter_custom_vjp(lambda x: x), om.filter_custom_jvp(lambda x: x)
+    flipped.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+    doubled.defjvp(lambda primals, tangents: (primals[0], 2 * tangents[0]))
+    model = Log()
+    with jax.disable_jit():
+        assert om.filter_grad(om.filter_jit(lambda x: flipped(doubled(model(x)))))(2.0) == -1
+        assert om.filter_hessian(om.filter_checkpoint(model))(2.0) == -0.25
+        assert om.filter_eval_shape(om.filter_jit(model), X).shape == (2,)
+    assert model.calls == 2
 
 
 @pytest.mark.parametrize("mode", ["first", "warm", "disable_jit"])

@@ -22,8 +22,8 @@ from objmod.core.node import Node
 from objmod.core.routes import Reach, Walk
 from objmod.core.scope import replaying
 from objmod.core.slots import Slot
-from objmod.core.tree import Branch, Skeleton
-from objmod.lifting.narrowing import refuse_wrapping, would_wrap
+from objmod.core.tree import Branch, Skeleton, would_wrap
+from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.staging import StagedCall
 from objmod.transforms.jit.interrupts import uninterrupted
 from objmod.transforms.jit.routes import Guard, Routes, hold, ties
