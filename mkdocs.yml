@@ -20,9 +20,11 @@ nav:
       - layers.md
       - training.md
       - inspecting.md
+      - debugging.md
       - neural-odes.md
       - checkpoints.md
       - sharding.md
+      - exporting.md
   - Look up:
       - errors.md
       - reference.md

@@ -23,7 +23,8 @@ from objmod.ode.step import State
 
 def _value(is_unknown: Any, link: Any, *factors: Any) -> list[Any]:
     is_used = functools.reduce(jnp.logical_and, [factor != 0 for factor in factors], is_unknown)
-    return [jnp.where(is_used, jnp.nan, jnp.zeros_like(link))]
+    with jax.debug_nans(False):  # under `disable_jit`, it would stop at a NaN that is not chosen
+        return [jnp.where(is_used, jnp.nan, jnp.zeros_like(link))]
 
 
 def _jvp(primals: Any, tangents: Any) -> Any:
