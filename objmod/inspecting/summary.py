@@ -3,25 +3,22 @@
 import io
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import jax
 
 from objmod.core.errors import BadTypeError
 from objmod.core.graph import survey
 from objmod.core.kinds import Kind, Param
 from objmod.core.layout import ROOT
 from objmod.core.messages import describe
-from objmod.core.methods import hooked
 from objmod.core.node import Node
 from objmod.core.running import source_of
 from objmod.core.tree import is_array, leaves_of
-from objmod.transforms.abstract import filter_eval_shape
-
-# A new value for each summary makes jitted methods run their Python again.
-_run_context = jax.make_user_context()
-_serials = itertools.count()
+from objmod.inspecting.costs import count_flops
+from objmod.inspecting.watching import Watch
+from objmod.lifting.staging import StagedCall
+from objmod.lifting.tracebacks import explained
+from objmod.transforms.pure import Snapshot
 
 
 class _Table(str):
@@ -30,12 +27,13 @@ class _Table(str):
     __repr__ = str.__str__
 
 
+@explained
 def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
     """A table of the modules in `model`: path, class, output shapes, and size by kind.
 
     A row counts the module's own arrays, so a shared module stands once and each column adds up
-    to its total. With inputs, `model` is run abstractly to find the outputs; nothing is computed
-    or changed.
+    to its total. With inputs, `model` is run abstractly to find the outputs, and XLA counts the
+    FLOPs of the whole call; nothing is computed or changed.
 
     Args:
         model: A module, a bound method of one or, without inputs, any pytree of modules.
@@ -48,8 +46,10 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
         ┌...
         │ (root) │ Linear │ float32[5, 3] │ 9 (36 B) │
         ...
+        FLOPs: 75
         In all: 9 (36 B)
     """
+    model = model.unwrap() if isinstance(model, Snapshot) else model
     flat = survey(model)
     has_inputs = bool(example_inputs or options)
     if not flat.modules or (has_inputs and not callable(model)):
@@ -57,7 +57,7 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
             f"om.summary cannot {'call' if flat.modules else 'find a module in'} "
             f"{describe(model)}.\nPass a module, or a bound method such as model.encode."
         )
-    outputs = _outputs(model, example_inputs, options) if has_inputs else {}
+    outputs, cost = _run(model, example_inputs, options) if has_inputs else ({}, "")
 
     sizes: dict[type[Kind], dict[int, list[Any]]] = {Param: {}}  # the arrays, by kind and node
     for index in flat.layout.order:
@@ -73,45 +73,51 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
         rows.append(row(ROOT, "(outside modules)", "", ""))
     for node, path in flat.layout.module_paths.items():
         module = flat.modules[node]
-        output = "\n".join(outputs.get(id(source_of(module)), ()))
+        output = outputs.get(id(source_of(module)), "")
         rows.append(row(node, _printable(path) or "(root)", type(module).__name__, output))
     totals = [_size([*itertools.chain(*arrays.values())]) for arrays in sizes.values()]
     text_columns = ["Path", "Class", *["Output"] * has_inputs]
     header = [*text_columns, *[kind.__name__ for kind in sizes]]
     footer = ["Total", *[""] * (len(text_columns) - 1), *totals]
-    return _draw(header, rows, footer, len(text_columns), f"In all: {_size(flat.arrays)}")
+    return _draw(header, rows, footer, len(text_columns), f"{cost}In all: {_size(flat.arrays)}")
 
 
-def _outputs(model: Any, args: Any, kwargs: Any) -> dict[int, dict[str, None]]:
-    """By the id of each module that is called, its distinct outputs, described."""
-    outputs: dict[int, dict[str, None]] = {}
-    running: list[int] = []
+class _Outputs(Watch):
+    """Notes each module's distinct outputs, described."""
 
-    def watch(method: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        module = id(source_of(method.__self__))
-        if module in running or not _is_call(method):
-            return call(*args, **kwargs)
-        running.append(module)
-        try:
-            result = call(*args, **kwargs)
-        finally:
-            running.pop()
-        outputs.setdefault(module, {})[_shapes(result)] = None
+    def __init__(self, model: Any):
+        super().__init__(model, ...)
+        self.by_path: dict[str, dict[str, None]] = {}
+
+    def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        self.by_path.setdefault(path, {})[_shapes(result)] = None
         return result
 
-    def run(*args: Any, **kwargs: Any) -> None:
-        with hooked(watch):
+    def on_copy(self, copy: Node, candidates: dict[int, str]) -> None:
+        """A copy has no row."""
+
+
+def _run(model: Any, args: Any, kwargs: Any) -> tuple[dict[int, str], str]:
+    """The outputs by the id of each module, and the line that gives the cost."""
+    outputs: dict[int, str] = {}
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        watch = _Outputs(model)
+        with watch.open():
             result = model(*args, **kwargs)
-        if isinstance(root := getattr(model, "__self__", model), Node):
-            outputs[id(source_of(root))] = {_shapes(result): None}
+        outputs.update({n: "\n".join(watch.by_path.get(p, ())) for n, p in watch.selected.items()})
+        return result
 
-    with _run_context(next(_serials)):
-        filter_eval_shape(run, *args, **kwargs)
-    return outputs
-
-
-def _is_call(method: Any) -> bool:
-    return method.__func__ is type(method.__self__).__call__
+    jaxpr = StagedCall.of(watched, args, kwargs).stage().jaxpr
+    try:
+        flops = count_flops(jaxpr)
+    except Exception as error:  # such as a kernel that this machine lacks; the table still holds
+        return outputs, f"FLOPs: unknown, since lowering the call raised {type(error).__name__}\n"
+    shown = f"{flops.number:,.0f}"
+    if not flops.is_complete:
+        shown = f"{shown}, with one step of each loop whose length is not known"
+    return outputs, f"FLOPs: {shown}\n"
 
 
 def _shapes(result: Any) -> str:

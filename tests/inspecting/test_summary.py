@@ -1,8 +1,10 @@
 import cProfile
+import re
 import sys
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -166,3 +168,54 @@ def test_bad_input():
         om.summary([Dense(2)], X)
     with pytest.raises(om.StructureError, match="materialize"):
         om.summary(nn.LazyLinear(2, key=jax.random.key(0)), X)
+
+
+def flops(table):
+    return int(re.search(r"^FLOPs: ([\d,]+)", table, re.M)[1].replace(",", ""))
+
+
+def test_flops_are_those_of_the_whole_call():
+    model = Chain([Dense(2, 300), Dense(300, 4)])
+    assert flops(om.summary(model, X)) == 2 * 5 * (2 * 300 + 300 * 4) + 1  # and the counter
+    assert "FLOPs" not in om.summary(model)
+
+
+@pytest.mark.parametrize("unroll", [1, 3, True])
+def test_flops_count_every_step_of_nested_scans(unroll):
+    class Scanned(Chain):
+        def __call__(self, x):
+            def repeat(x, layer):
+                step = om.filter_checkpoint(lambda x, _: (layer(x), None))
+                return om.filter_scan(step, x, length=2)
+
+            return om.filter_scan(om.filter_jit(repeat), x, self.layers, unroll=unroll)[0]
+
+    table = om.summary(Scanned(Dense(8, 64, 64)), jax.ShapeDtypeStruct((64,), jnp.float32))
+    assert flops(table) == pytest.approx(8 * 2 * 2 * 64 * 64, rel=0.01)
+    assert "not known" not in table
+
+
+def test_flops_say_when_a_loops_length_is_not_known():
+    looping = Chain([lambda x: om.filter_while_loop(lambda x: x.sum() < 9, jnp.exp, x)])
+    for model in (looping, nn.NeuralODE(Dense(2, 2), autonomous=True)):
+        assert "one step of each loop whose length is not known" in om.summary(model, X)
+
+
+def test_a_call_that_cannot_be_lowered_still_has_a_table():
+    primitive = jax.extend.core.Primitive("nowhere")
+    primitive.def_abstract_eval(lambda x: x)
+    table = om.summary(Chain([Dense(2, 3), primitive.bind]), X)
+    assert outputs(table)["layers.0"] == "float32[5, 3]" and "FLOPs: unknown" in table
+
+
+def test_modules_called_through_pure():
+    call = jax.jit(lambda snapshot, x: snapshot(x))
+
+    class Bridged(Chain):
+        def __call__(self, x):
+            return call(om.pure(self.layers), x)
+
+    model = Bridged(nn.Sequential(Dense(2, 3), Dense(3, 4)))
+    model(jnp.ones(X.shape))
+    for shown in (model, model, om.pure(model)):
+        assert outputs(om.summary(shown, X))["layers.layers.0"] == "float32[5, 3]"
