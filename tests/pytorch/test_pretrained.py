@@ -1,5 +1,8 @@
 """The pretrained examples against `transformers`. The first run downloads 450 MB."""
 
+import copy
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import objmod as om
-from examples import gpt2, resnet
+from examples import activation_patching, gpt2, resnet
 from objmod import nn
 from tests.nn.helpers import twin
 
@@ -28,7 +31,8 @@ def loaded():
 
 @pytest.fixture(scope="module")
 def reference():
-    return transformers.AutoModelForCausalLM.from_pretrained(gpt2.MODEL).eval()
+    options = {"attn_implementation": "eager"}  # the only one that gives its weights
+    return transformers.AutoModelForCausalLM.from_pretrained(gpt2.MODEL, **options).eval()
 
 
 @pytest.fixture
@@ -43,6 +47,57 @@ def test_gpt2_logits(loaded, reference, story):
     assert_logits_match(om.filter_jit(model)(tokens), expected)
     # Equal counts mean that the head is tied here, as it is there.
     assert sum(x.size for x in om.state(model, om.Param).values()) == reference.num_parameters()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gpt2_hidden_states_and_attention_weights(loaded, reference, story, dtype):
+    tokens, reference = np.stack([story, story[::-1]]), copy.deepcopy(reference)
+    with torch.no_grad():
+        options = {"output_hidden_states": True, "output_attentions": True}
+        theirs = reference.to(getattr(torch, dtype))(torch.tensor(tokens), **options)
+    with jax.enable_x64(dtype == "float64"):
+        om.cast(model := twin(loaded[0]), dtype)
+        where = "wte", "wpe", "stack.blocks", "ln_f", "*.attn.weights"
+        seen = jax.device_get(om.filter_jit(om.capture(model, where))(tokens)[1])
+    # Theirs start with the embeddings, and have the last block's output only after the final norm.
+    hidden = np.stack([seen["wte"] + seen["wpe"], *seen["stack.blocks"][:-1], seen["ln_f"]])
+    for name, ours, expected in [
+        ("hidden states", hidden, np.stack(theirs.hidden_states)),
+        ("attention weights", seen["stack.blocks.attn.weights"], np.stack(theirs.attentions)),
+    ]:
+        assert (ours.shape, ours.dtype) == (expected.shape, dtype)
+        difference = np.abs(ours - expected)
+        print(f"largest difference in {name}: {difference.max():.1e}")
+        # A feature of the first token passes 1,500, where float32 itself has steps of 1e-4.
+        is_coarse = (np.abs(expected) > 1000) & (dtype == "float32")
+        assert (difference < np.where(is_coarse, 1e-5 * np.abs(expected), 1e-3)).all()
+
+
+def test_activation_patching_agrees_with_a_forward_hook(loaded, reference, tmp_path):
+    (effect,) = activation_patching.main(["--quick", "--out", str(tmp_path)]).values()
+    assert (tmp_path / "activation_patching.png").exists()
+    cases, encode = (activation_patching.SOURCE, activation_patching.TARGET), loaded[1].encode
+    prompts = torch.tensor([encode(activation_patching.TEMPLATE.format(x)).ids for x, _ in cases])
+    first, second = (encode(answer).ids[0] for _, answer in cases)
+
+    @torch.no_grad()
+    def preferences():
+        logits = reference(prompts).logits[:, -1]
+        return logits[:, first] - logits[:, second]
+
+    best, worst = preferences()
+    assert best > 0 > worst
+    for layer, position in [(0, 4), (3, 4), (4, -1)]:
+
+        def patch(module, inputs, output, position=position):
+            hidden = output[0] if isinstance(output, tuple) else output
+            hidden[1, position] = hidden[0, position]
+
+        with reference.transformer.h[layer].register_forward_hook(patch):
+            expected = (preferences()[1] - worst) / (best - worst)
+        assert abs(effect[layer, position] - expected.item()) < 1e-3
+    # No patch before the word that differs can matter, and the last one decides alone.
+    assert np.abs(effect[:, :4]).max() < 1e-3 and abs(effect[-1, -1] - 1) < 1e-3
 
 
 def test_gpt2_decodes_the_same_30_tokens(loaded, reference, story):
