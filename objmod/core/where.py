@@ -24,7 +24,8 @@ def parts_of(where: Any) -> list[Any]:
     if isinstance(where, Not):
         return parts_of(where.filter)
     if isinstance(where, tuple | All):
-        return [x for part in getattr(where, "filters", where) for x in parts_of(part)]
+        parts = where if isinstance(where, tuple) else where.filters
+        return [found for part in parts for found in parts_of(part)]
     if isinstance(where, str | type | UnionType | EllipsisType) and not is_kind(where):
         return [where]
     shown = f"A {describe(where)} instance" if isinstance(where, Node) else describe(where)

@@ -179,7 +179,9 @@ class MultiheadAttention(om.Module):
         if not is_symbolic(max_length):
             check_sizes(self, max_length=max_length)
         projections = self.k_proj, self.v_proj, self.q_proj, self.out_proj
-        weights = [held(linear.weight) for _, linear in om.modules(projections, Linear)]
+        weights: list[Array] = [
+            held(linear.weight) for _, linear in om.modules(projections, Linear)
+        ]
         # The blocks of a `Stack` have leading axes, and so may a projection that is one itself.
         stacked = min((weight.shape[:-2] for weight in weights), key=len, default=())
         heads = self._key_features(stacked) // self.head_dim
