@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 NAMES = (
     *("dispatch", "eager", "state", "startup", "memory"),
-    *("checkpoint", "layers", "decoding", "ode"),
+    *("checkpoint", "layers", "decoding", "capture", "ode"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
