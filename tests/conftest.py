@@ -10,7 +10,7 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 LEAK_CHECKED = (
-    *("tests/core/", "tests/lifting/", "tests/transforms/"),
+    *("tests/core/", "tests/lifting/", "tests/inspecting/", "tests/transforms/"),
     *(f"tests/ode/test_{name}.py" for name in ("failure", "modules", "transforms", "writes")),
     "tests/ode/test_derivatives.py::test_forward_transforms",
     *("tests/nn/test_ode.py", "tests/examples/test_flow.py"),
