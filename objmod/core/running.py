@@ -32,21 +32,29 @@ _running = _Running()
 
 
 def run_named(method: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The hook on each traced call. A name reads `layers.0(Linear)`, or `Embedding.attend`."""
-    __tracebackhide__ = True
+    """The hook on each traced call."""
     module, caller = method.__self__, _running.call
-    if not isinstance(module, Node) or (caller is not None and caller.module is module):
-        return call(*args, **kwargs)
-    name, path = type(module).__name__, caller and _path_from(caller, module)
-    name = f"{path}({name})" if path else name
-    if (function := getattr(method.__func__, "__name__", "__call__")) != "__call__":
-        name = f"{name}.{function}"
     try:
-        _running.call = _Call(module, local.scope, {})
-        with jax.named_scope(name):
+        if not isinstance(module, Node) or (caller is not None and caller.module is module):
             return call(*args, **kwargs)
+        _running.call = _Call(module, local.scope, {})
+        with jax.named_scope(_name(method, caller)):
+            return call(*args, **kwargs)
+    except Exception as error:
+        # Under objmod's transforms, `explain` reads this frame and then drops it.
+        if local.scope is None and error.__traceback__ is not None:
+            error.__traceback__ = error.__traceback__.tb_next
+        raise
     finally:
         _running.call = caller
+
+
+def _name(method: Any, caller: _Call | None) -> str:
+    """Such as `layers.0(Linear)`, or `Embedding.attend` if the path is not known."""
+    name, path = type(method.__self__).__name__, caller and _path_from(caller, method.__self__)
+    name = f"{path}({name})" if path else name
+    function = getattr(method.__func__, "__name__", "__call__")
+    return name if function == "__call__" else f"{name}.{function}"
 
 
 def _path_from(caller: _Call, module: Node) -> str | None:

@@ -61,3 +61,11 @@ def test_a_traceback_names_a_method_however_it_calls_its_module():
     with pytest.raises(KeyError) as caught:
         om.filter_jit(nn.Sequential(jnp.sin, Broken()))(X)
     assert "Raised in the module at Sequential.layers.1 (Broken)." in caught.value.__notes__
+
+
+@pytest.mark.parametrize("jit", [om.filter_jit, jax.jit])
+def test_naming_leaves_no_frame_in_a_traceback(jit):
+    model = nn.Sequential(Runner(None, lambda layer, x: 1 / 0))
+    with pytest.raises(ZeroDivisionError) as caught:
+        jit(lambda x: model(x))(X)
+    assert "run_named" not in [entry.name for entry in caught.traceback]
