@@ -160,3 +160,11 @@ def test_modules_from_elsewhere_are_left_alone():
     teacher = Gain(5.0)
     model = Runner(Gain(2.0), lambda layer, x: nn.Sequential(layer, teacher)(x))
     assert_close(om.capture(model, (Gain, "*.input"))(X)[1], {"layer.input": X, "layer": 2 * X})
+
+
+def test_a_jitted_intercept_sees_a_change_to_a_variable_that_its_hook_names():
+    strength = 1.0
+    steered = om.intercept(nn.Sequential(Gain(2.0)), Gain, lambda _, call, x: strength * call(x))
+    jitted = om.filter_jit(steered)
+    for strength in (1.0, 3.0):
+        assert_close(jitted(X), 2 * strength * X)

@@ -111,8 +111,10 @@ def own_functions(fn: Any) -> list[FunctionType]:
         elif isinstance(item, MethodType):
             pending.append(item.__func__)
         elif callable(item) and (opened := open_container(item)) and opened[1]:
-            _, (function, *_) = opened  # a partial's or a transform's first child
+            form, (function, *others) = opened  # a partial's or a transform's first child
             pending.append(function)
+            if form.keys == ("", "hook") and others[0] is not None:  # as `om.intercept` has
+                pending.append(others[0])
         elif not any(x is getattr(item, "__wrapped__", item) for x in pending):
             pending.append(getattr(item, "__wrapped__", item))
         if isinstance(item, FunctionType) and not is_library(item.__globals__.get("__name__")):
