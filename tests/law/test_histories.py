@@ -9,7 +9,7 @@ import pytest
 
 from objmod.core import static
 from objmod.core.jax_internals import jaxpr_fingerprint, kept_by
-from objmod.transforms.jit import api, entry, routes
+from objmod.transforms.jit import entry, function, routes
 from tests.law.histories import check, history
 
 BATCH = 100
@@ -47,7 +47,7 @@ FAULTS = {
     "routes are not guarded": (routes.Routes, "guards", lambda *_: []),
     "a new wrapper takes any trace": (routes.Routes, "settings", lambda _: []),
     "functions are compared without their globals": (static, "_surroundings", lambda _: None),
-    "a callback's module is not tied": (api, "kept_by", lambda _: entry.Kept([], [])),
+    "a callback's module is not tied": (function, "kept_by", lambda _: entry.Kept([], [])),
 }
 # For each fault, what a history needs in order to show it.
 NEEDS = dict(
