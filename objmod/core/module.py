@@ -96,8 +96,9 @@ class Module(Node, metaclass=_ModuleMeta):
     def __hash__(self) -> NoReturn:
         raise TypeError(
             f"{type(self).__name__} is mutable and so unhashable: JAX caches traces by hash, and "
-            "would run old weights.\nUse om.filter_jit, om.filter_scan, om.filter_cond or another "
-            "om.filter_*, or pass om.pure(module). For a dict key or a set, use id(module)."
+            "would run old weights.\nUse om.filter_jit, om.filter_scan, om.filter_odeint or "
+            "another om.filter_*, or pass om.pure(module). For a dict key or a set, use "
+            'id(module).\nSee "TypeError: unhashable" in the manual, docs/errors.md.'
         )
 
     def __repr__(self) -> str:

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from objmod.core.errors import BadValueError
 from objmod.core.node import Node
 from objmod.core.scope import fields_of, write_all
-from objmod.core.tree import arrays_of, with_arrays
+from objmod.core.tree import arrays_of, with_arrays, would_wrap
 
 SlotId: TypeAlias = tuple[int, str, int]
 Write: TypeAlias = tuple[Node, str, Any]  # a module, the name of a field, and its new value
@@ -54,6 +55,12 @@ def write_slots(arrays: Iterable[tuple[Slot, Any]]) -> None:
 def storable(array: Any) -> Any:
     """`array` as a module holds it: a JAX array that is not weakly typed."""
     if isinstance(array, (np.ndarray, np.generic)):
+        if would_wrap(array):
+            raise BadValueError(
+                f"A module cannot hold {array.dtype} values from {array.min()} to {array.max()}, "
+                "which JAX would wrap round to fit 32 bits.\nBring them into range, convert them "
+                "to floats, or turn on jax_enable_x64."
+            )
         return jnp.array(array)
     if getattr(array, "weak_type", False) and not isinstance(array, jax.ShapeDtypeStruct):
         return jax.lax.convert_element_type(array, array.dtype)

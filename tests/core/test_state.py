@@ -186,3 +186,11 @@ def test_a_clone_has_its_own_device_buffers():
     for array in om.state(cell).values():
         array.delete()
     assert_same(new, Cell(key=key()))
+
+
+def test_an_integer_that_would_wrap_round_is_not_stored():
+    held, large = om.Shared(np.array([1])), np.array([2**32 + 2])
+    for store in lambda: setattr(held, "value", large), lambda: om.update(held, {"value": large}):
+        with pytest.raises(om.StructureError, match="4294967298"):
+            store()
+    assert held.value == 1
