@@ -25,13 +25,12 @@ class FirstUseLinear(om.Module):
     """Makes its weights when it is first called, which may be on the first step of a scan."""
 
     size: int
-    key: PRNGKeyArray | None = om.field(kw_only=True)
+    key: PRNGKeyArray
     layer: nn.Linear | None = None
 
     def __call__(self, x: Float[Array, " _"]) -> Float[Array, " size"]:
         if self.layer is None:
             self.layer = nn.Linear(x.shape[-1], self.size, key=self.key)
-            self.key = None
         return self.layer(x)
 
 

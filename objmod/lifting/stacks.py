@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 
 from objmod.core.errors import BadValueError, StructureError
 from objmod.core.graph import Flat, flatten, flatten_loose, flatten_unchecked
@@ -21,7 +22,7 @@ from objmod.core.node import Node, label
 from objmod.core.outlines import Difference, first_difference
 from objmod.core.scope import Scope, write_all
 from objmod.core.slots import Slot, SlotId, Write, slot_writes
-from objmod.core.tree import arrays_of, join
+from objmod.core.tree import arrays_of, is_array, join
 from objmod.lifting.axes import Placements
 from objmod.lifting.changes import Change, refuse_reshaping, reshapings, where
 from objmod.lifting.lift import Outcome
@@ -66,6 +67,11 @@ class Stacks:
         return Placements([(self._axes, xs, "axes")], convert=_axis)
 
     def _length(self, length: Any) -> Any:
+        if any(isinstance(value, jax.Ref) for value in self.flat.graph.statics):
+            raise BadValueError(
+                "filter_scan cannot slice a jax.Ref in xs.\n"
+                "Scan over jnp.arange(length) and index the Ref, or use a module's field."
+            )
         lengths = {} if length is None else {_checked_length(length): "length"}
         for index in self._indices:
             array, path = self.flat.arrays[index], join("xs", self.flat.layout.paths[index])
@@ -163,7 +169,8 @@ class Stacks:
 
         def flatten_part(part: Part, y: Any) -> Flat:
             values = [part.rewrites[k][2] if k in part.rewrites else "unchanged" for k in rewrites]
-            rows = [part.updates.get(s.id, self.arrays[s.id][part.steps]) for s in slots]
+            same = {s.id: self.arrays[s.id][part.steps] for s in slots if s.id not in part.updates}
+            rows = map((same | part.updates).get, [slot.id for slot in slots])
             return flatten([in_order_of(order, y), *values, *rows], lambda m: id(m) in kept)
 
         flats = [flatten_part(part, part.y) for part in parts]
@@ -206,7 +213,10 @@ def _refuse_unlike(blocks: Sequence[Flat], fields: Sequence[tuple[Node, str]]) -
 def _checked_length(length: Any) -> Any:
     if jax.export.is_symbolic_dim(length):
         return length
-    if isinstance(length, jax.core.Tracer) or jnp.ndim(length) or length < 0 or length % 1:
+    is_number = isinstance(length, int | float | np.number) or (
+        is_array(length) and not length.shape
+    )
+    if not is_number or isinstance(length, jax.core.Tracer) or length < 0 or length != int(length):
         raise BadValueError(
             f"The length of filter_scan is a whole number that is not traced, not "
             f"{describe(length)}.\nFor a traced count, use om.filter_fori_loop."

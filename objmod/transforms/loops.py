@@ -21,7 +21,7 @@ from jaxtyping import Array, Int
 
 from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.graph import flatten_loose
-from objmod.core.jax_internals import slice_type, stacked_type, zeros_of_type
+from objmod.core.jax_internals import slice_type, varying_axes
 from objmod.core.messages import as_tuple, describe
 from objmod.core.scope import Scope
 from objmod.core.tree import is_array
@@ -102,15 +102,18 @@ class _Scan:
     def stage(self, init: Any, *, is_first: bool) -> tuple[Carry, StagedCall]:
         carry = Carry(init, self.name)
         types = [*map(jax.typeof, self.counters(0)), *map(slice_type, self.stacks.arrays.values())]
+        step = functools.partial(self.step, may_reshape=is_first)
         with refusing_rebinds([self.fn, init], self.name) as stages:
-            stages.append(carry.stage_body(lambda *given: self.step(*given, is_first), types))
+            stages.append(carry.stage_body(step, types))
         return carry, stages[0]
 
     def loop(self, carry: Carry, staged: StagedCall, xs: list[Any], skipped: int) -> list[Any]:
         """The arrays of `staged.outcome`, after all the steps but those `skipped`."""
         linked = Linked([staged], keeps_records=True)
-        stacked = tuple(n for n in linked.written if linked.slots[n].id in self.stacks.arrays)
-        carried = tuple(n for n in linked.written if n not in stacked)
+        carried = tuple(n for n in linked.written if linked.slots[n].id not in self.stacks.arrays)
+        if self.stacks.reshapes_shared:  # there are no steps, and the writes may not fit a carry
+            carried = ()
+        stacked = tuple(n for n in linked.written if n not in carried)
         options = carried, stacked, self.stacks.length - skipped, self.reverse, self.unroll
         operands = carry.arrays, self.counters(skipped), xs
         (final, _, written), (ys, layers) = _run(linked, _scan, options, *operands)
@@ -121,15 +124,14 @@ class _Scan:
         if is_jit_disabled() and isinstance(stacks.length, int) and stacks.length:
             return atomically(lambda: self.in_python(init))
         carry, staged = self.stage(init, is_first=True)
-        if not stacks.reshapes_shared:
-            outputs = self.loop(carry, staged, [*stacks.arrays.values()], 0)
-            final, ys = staged.commit(outputs, Steps(stacks.length, self.reverse))
-            return carry.flat.rebuild(final), ys
-        if stacks.length != 0:
+        if stacks.reshapes_shared and stacks.length != 0:
             return atomically(lambda: self.in_two_parts(carry, staged))
-        empty = [zeros_of_type(stacked_type(aval, 0, 0)) for aval in staged.out_types]
-        (_, ys), _ = staged.outcome.effects(empty)
-        return carry.flat.rebuild(carry.arrays), ys
+        outputs = self.loop(carry, staged, [*stacks.arrays.values()], 0)
+        if stacks.reshapes_shared:  # the step that would make the state does not run
+            (final, ys), _ = staged.outcome.effects(outputs)
+        else:
+            final, ys = staged.commit(outputs, Steps(stacks.length, self.reverse))
+        return carry.flat.rebuild(final), ys
 
     def in_two_parts(self, carry: Carry, staged: StagedCall) -> Any:
         stacks = self.stacks
@@ -238,12 +240,14 @@ def _while(programs: Sequence[Program], written: Any, env: Environment, init: An
 
 def _bounded(programs: Sequence[Program], options: Any, env: Environment, init: Any) -> Any:
     """`_while` as a scan of steps that do nothing once the predicate has failed."""
-    (test, body), (written, max_steps, go_type) = programs, options
+    (test, body), (written, max_steps) = programs, options
 
     def tested(state: Any) -> Any:
         _, carry, slots = state
-        (go,), after = test(carry, env | slots)
-        return _like((go, carry, _pick(after, written)), state)
+        # A predicate that only reads need not be differentiable, as in JAX's own loop.
+        inputs = carry, env | slots
+        (go,), after = test(*(inputs if test.writes else jax.lax.stop_gradient(inputs)))
+        return _like((go, carry, slots | _pick(after, test.writes)), state)
 
     def stepped(state: Any) -> Any:
         go, carry, slots = state
@@ -257,7 +261,7 @@ def _bounded(programs: Sequence[Program], options: Any, env: Environment, init: 
             state = jax.lax.cond(state[0], run, lambda state: state, state)
         return state, None
 
-    state = conform(jnp.array(True), go_type), init, _pick(env, written)
+    state = jnp.array(True), init, _pick(env, written)
     (_, final, slots), _ = jax.lax.scan(step, state, length=max_steps)
     return final, slots
 
@@ -340,8 +344,15 @@ def filter_while_loop(
     linked = Linked(stages)
     if max_steps is None:
         outputs = _run(linked, _while, linked.written, carry.arrays)
+    elif varying_axes(predicate.out_types[0]):
+        # Its gradient would sum over the devices in steps that only some of them take, and hang.
+        raise BadValueError(
+            "The predicate of filter_while_loop differs between the devices of a shard_map, which "
+            "max_steps does not allow.\nMake them agree, as in `jax.lax.pmax(error, axis) > tol`, "
+            "or leave out max_steps."
+        )
     else:
-        options = linked.written, max_steps, predicate.out_types[0]
+        options = linked.written, max_steps
         outputs = _run(linked, _bounded, options, carry.arrays)
     final, written = vary_with(outputs, predicate.out_types[0])
     linked.commit(written)
@@ -356,7 +367,7 @@ def _fori(
         carry, after = programs[0]([*carry, index], env | slots)
         return _like((carry, _pick(after, written)), state)
 
-    return jax.lax.fori_loop(*bounds, step, (init, _pick(env, written)))
+    return jax.lax.fori_loop(bounds[0], bounds[1], step, (init, _pick(env, written)))
 
 
 def _fori_with_traced_bounds(bounds: Any, index_type: Any, body_fn: Any, init: Any) -> Any:
@@ -406,7 +417,8 @@ def filter_fori_loop(
         6
     """
     check_functions("filter_fori_loop", body_fn=body_fn)
-    given = [jnp.asarray(x) if jax.export.is_symbolic_dim(x) else x for x in (lower, upper)]
+    given: list[Any] = [lower, upper]
+    given = [jnp.asarray(x) if jax.export.is_symbolic_dim(x) else x for x in given]
     if not all(map(_is_integer, given)):
         raise BadTypeError(
             f"filter_fori_loop was given the bounds {describe(lower)} and {describe(upper)}.\n"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import objmod as om
+from objmod import nn
 from tests.models import (
     Box,
     Counter,
@@ -81,6 +82,18 @@ def test_a_fori_loop_makes_state_on_its_first_step(length):
     assert_same(ours, eager)
 
 
+def test_a_scan_of_no_steps_gives_empty_ys_of_the_right_types():
+    box, rng = Box(f32(1)), om.Rng(key())
+
+    def step(_, x):
+        box.value = x[None]
+        return None, (rng(), box.value)
+
+    with unchanged([box, rng]):
+        _, (drawn, ys) = om.filter_scan(step, None, XS[:0])
+    assert (drawn.shape, drawn.dtype, ys.shape) == ((0,), key().dtype, (0, 1))
+
+
 def test_setdefault_draws_on_each_step_and_keeps_the_first_draw():
     def run(scan):
         rng, store = om.Rng(key()), Box({})
@@ -104,6 +117,17 @@ def test_a_replica_equals_the_model_built_alone_by_nested_python_loops():
 
     found = om.filter_jit(om.filter_vmap(lambda key: build(key, om.filter_scan)))(keys(2))
     assert_same(found, stacked([build(each, in_python) for each in keys(2)]))
+
+
+def test_the_blocks_of_a_stack_make_their_state_on_first_use():
+    class Block(Grower):
+        def __call__(self, h):
+            return super().__call__(h, h)[0]
+
+    stack, h = nn.Stack(Block, 2, checkpoint=True, key=key()), f32(1)
+    singles = [Block(each) for each in keys(2)]
+    assert_close(stack(h), singles[1](singles[0](h)))
+    assert_same(stack.blocks, stacked(singles))
 
 
 def test_a_jitted_call_makes_state_once_and_the_gradient_sees_how():

@@ -20,6 +20,7 @@ from tests.models import (
     key,
     refused,
 )
+from tests.sharding.meshes import make_mesh
 from tests.transforms.once import CONTROL_FLOW, each
 from tests.transforms.test_costs import equations
 
@@ -116,6 +117,22 @@ def test_the_gradient_of_a_bounded_loop_stores_no_weights_for_each_step():
     assert (11,) in shapes and (11, 7) not in shapes
 
 
+@pytest.mark.leaks_by_itself  # as does plain JAX's gradient of a checkpointed cond in a shard_map
+def test_the_devices_of_a_shard_map_must_agree_on_a_bounded_predicate():
+    def loss(gain, reduce):
+        def grow(gain, x):
+            return om.filter_while_loop(lambda x: reduce(x[0], "x") < 5, gain, x, max_steps=4)
+
+        specs = {"in_specs": (jax.P(), jax.P("x")), "out_specs": jax.P("x")}
+        return om.filter_shard_map(grow, **specs)(gain, f32([1, 2])).sum()
+
+    gradient = om.filter_jit(om.filter_grad(loss))
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, x=2)):
+        assert gradient(Gain(2), jax.lax.pmax).w == 12  # two steps: (1 + 2) * 2 * w
+        with refused(ValueError, "differs between the devices", "pmax"):
+            gradient(Gain(2), lambda x, _: x)
+
+
 @pytest.mark.parametrize("unroll", [None, False, True, 0, 1, 2, np.int32(2)], ids=repr)
 def test_fori_loop_unrolls_as_its_namesake_does(unroll):
     def loops_in(fori_loop):
@@ -204,6 +221,8 @@ BIG = np.int64([1, 2**40])
 MISUSES = {
     "an axis of 1": (lambda: om.filter_scan(carried, 0, f32([[1]]), axes=1), "0, None", "not 1"),
     "no filter": (lambda: om.filter_scan(carried, 0, Gain([1]), axes=om.Axes({})), "No filter"),
+    "a Ref": (lambda: om.filter_scan(carried, 0, jax.new_ref(f32([1])), 1), "jax.Ref"),
+    "text as length": (lambda: om.filter_scan(carried, 0, length="2"), "length", "'2'"),
     "negative length": (lambda: om.filter_scan(carried, 0, length=-1), "length", "-1"),
     "traced length": (
         lambda: jax.jit(lambda n: om.filter_scan(carried, 0, length=n))(1),
