@@ -86,8 +86,10 @@ class Method(_Proxy):
         call, guarded = _target_of(self), _guarded_of(self)
         if guarded is not None:
             call = MethodType(guarded, call.__self__)
-        hooks = _hooks.active
-        for hook in hooks if current_trace() is EAGER else (*tracing_hooks, *hooks):
+        if current_trace() is not EAGER:
+            for hook in tracing_hooks:
+                call = functools.partial(hook, self, call)
+        for hook in _hooks.active:
             call = functools.partial(hook, self, call)
         return call
 
@@ -112,20 +114,18 @@ _guarded_of, _set_guarded = _accessors(Method, "guarded")
 class _Unbound(_Proxy):
     """Stands for a function in a module's class, and binds it as a `Method`."""
 
-    __slots__ = ("_place",)
+    __slots__ = ("_bind", "_place")
 
     def __init__(self, function: Any, place: tuple[type, str] | None = None):
         _set_target(self, function)
         _set_place(self, place)  # the class and the name, if the function is a plain base class's
+        _set_bind(self, functools.partial(_inherited, *place) if place else function.__get__)
 
     def __get__(self, module: Any, cls: Any = None) -> Any:
-        if (place := _place_of(self)) is None:
-            found = _target_of(self).__get__(module, cls)
-        else:  # looked up each time, since a subclass may put another base before that one
-            found = getattr(super(place[0], cls if module is None else module), place[1])
+        found = _bind_of(self)(module, cls)
         if type(found) is not MethodType or found.__self__ is not module:
             return found
-        method = object.__new__(Method)  # every call comes here, and `__init__` would bind again
+        method = _new(Method)  # every call comes here, and `__init__` would bind again
         _set_target(method, found)
         _set_guarded(method, None)
         return method
@@ -138,6 +138,13 @@ class _Unbound(_Proxy):
 
 
 _place_of, _set_place = _accessors(_Unbound, "_place")
+_bind_of, _set_bind = _accessors(_Unbound, "_bind")
+_new = object.__new__
+
+
+def _inherited(owner: type, name: str, module: Any, cls: Any) -> Any:
+    """Looked up each time, since a subclass may put another base before the one that has it."""
+    return getattr(super(owner, cls if module is None else module), name)
 
 
 def _is_method(name: str, value: Any) -> bool:
