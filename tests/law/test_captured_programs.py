@@ -5,6 +5,7 @@ Set OBJMOD_PROGRAMS to run more of them.
 
 import collections
 import os
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -139,8 +140,9 @@ def check(plans, program, left_out):
     plain_calls = load(
         program, eager, plain_units, plain_stacks, lambda x: [x + 0.05, x * -0.7 + 0.05]
     )
-    compared = 0
-    for number, (call, (plain_step, plain_unit)) in enumerate(zip(calls, plain_calls, strict=True)):
+    compared, pending = 0, [*enumerate(zip(calls, plain_calls, strict=True))]
+    while pending:
+        number, (call, (plain_step, plain_unit)) = current = pending.pop(0)
         model.step, unit = call
         eager.seen.calls = []
         x, before = 0.83 - 0.31 * number, eager.save()
@@ -155,6 +157,9 @@ def check(plans, program, left_out):
             if not isinstance(expected, Illegal) and not any(p in str(found) for p in phrases):
                 raise found
             eager.restore(before)
+            if named := re.search(r"cannot record '(.+?)'", str(found)):  # do as the message says
+                where = tuple(path for path in where if path != named[1])
+                pending.insert(0, current)
         elif isinstance(found, Boom) or isinstance(expected, Exception):
             if isinstance(expected, Illegal) and "except Boom" in program.source:
                 return compared  # objmod traces all branches before it counts their calls
