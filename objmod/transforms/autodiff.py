@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
+import jax.core
 import numpy as np
 
 from objmod.core.errors import BadTypeError, BadValueError
@@ -48,6 +49,10 @@ def _is_integer(argument: Any) -> bool:
     return isinstance(argument, int | np.integer | np.bool_) or (
         is_array(argument) and not is_inexact(argument)
     )
+
+
+def _is_zero(tangent: Any) -> bool:
+    return not isinstance(tangent, jax.core.Tracer) and not np.any(tangent)
 
 
 def _differentiable(
@@ -473,7 +478,7 @@ def filter_jvp(
         raise BadTypeError("filter_jvp takes its primals and tangents as tuples of one length.")
     for position, (primal, tangent) in enumerate(zip(primals, tangents, strict=True)):
         is_float = isinstance(tangent, float) or (is_array(tangent) and is_inexact(tangent))
-        if is_float and _is_integer(primal):
+        if is_float and _is_integer(primal) and not _is_zero(tangent):
             raise BadTypeError(
                 f"Primal {position} is {describe(primal)}, so its tangent would be ignored.\n"
                 "Pass a float, or None as the tangent."

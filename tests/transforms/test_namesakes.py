@@ -95,6 +95,7 @@ def test_jvp_takes_float0_for_an_integer_and_refuses_a_float():
     assert_same(*[jvp(jnp.take, (X, LABELS), tangents, False) for jvp in PAIRS["jvp"]])
     with pytest.raises(om.StructureError, match="Primal 0"):
         om.filter_jvp(jnp.sin, (2,), (1.0,))
+    assert om.filter_jvp(jnp.power, (3.0, 2), (1.0, 0.0)) == (9, 6)  # nothing is ignored
 
 
 def test_jit_hands_on_its_options():
