@@ -102,7 +102,7 @@ def _show(value: Any, path: str, places: frozenset[str], policy: Policy) -> tupl
         results = [_show(child, join(path, key), places, policy) for key, child in pairs]
         shown, patterns = zip(*results, strict=True)
     # `eqx.tree_at` finds a container by identity. If it gets a copy, it edits the items instead.
-    is_known = form.tag in (list, tuple, jtu.PyTreeDef) or (form.tag is dict and not children)
+    is_known = form.tag in (list, tuple, jtu.PyTreeDef) or (form.is_dict and not children)
     if is_known and (shown is children or identical(shown, children)):
         return value, patterns
     return (form.tag(shown) if form.tag in (list, tuple) else _Shown(form, shown)), patterns

@@ -1,3 +1,4 @@
+import collections
 import io
 
 import equinox as eqx
@@ -162,7 +163,7 @@ def test_tree_at_replaces_a_container_and_not_its_items(make):
     assert_same(box, Box(make()))
 
 
-@pytest.mark.parametrize("empty", [[], (), {}], ids=str)
+@pytest.mark.parametrize("empty", [[], (), {}, collections.defaultdict(list)], ids=str)
 def test_tree_at_fills_an_empty_container(empty):
     new = eqx.tree_at(lambda m: m.value, Box(empty), replace_fn=lambda _: [f32(1)])
     assert om.state(new) == {"value.0": 1}
