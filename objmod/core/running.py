@@ -1,13 +1,16 @@
 """Which modules are running. While JAX traces, each one names the operations that it makes."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
+from objmod.core.graph import flatten_unchecked
 from objmod.core.node import Node, open_fields
 from objmod.core.scope import Scope, local
+from objmod.core.tokens import watch_notes
 from objmod.core.tree import leaves_with_paths
 
 
@@ -16,6 +19,18 @@ def source_of(module: Node) -> Node:
     while (original := module._objmod_home.original) and (found := original()) is not None:
         module = found
     return module
+
+
+def stand_for(copy: Any, original: Any) -> None:
+    """Make a watch take the modules of a short-lived `copy` for those of `original`."""
+    if watch_notes():
+        adopt_sources(flatten_unchecked(copy).modules, flatten_unchecked(original).modules)
+
+
+def adopt_sources(copies: list[Node], sources: list[Node]) -> None:
+    for copy, source in zip(copies, sources, strict=True):
+        home = copy._objmod_home._replace(original=weakref.ref(source))
+        object.__setattr__(copy, "_objmod_home", home)
 
 
 class _Call(NamedTuple):

@@ -1,6 +1,5 @@
 """`pure`: the bridge from modules to libraries that expect immutable pytrees."""
 
-import weakref
 from typing import Any, Generic, Literal, TypeVar
 
 import equinox as eqx
@@ -10,6 +9,7 @@ from objmod.core.errors import BadValueError
 from objmod.core.graph import GraphDef, flatten_unchecked, survey, unflatten
 from objmod.core.messages import refuse_unstorable
 from objmod.core.rng import Rng, fork
+from objmod.core.running import adopt_sources
 from objmod.core.tokens import watch_notes
 from objmod.lifting.changes import refuse_writes
 from objmod.lifting.lift import LiftedCall
@@ -35,9 +35,7 @@ class Snapshot(eqx.Module, Generic[T]):
         copies = flatten_unchecked(fn).modules
         streams = {id(x) for x in copies if isinstance(x, Rng)}
         if (notes := watch_notes()) and (source := notes.snapshots.get(id(self.graph))):
-            for copy, module in zip(copies, source.modules, strict=True):  # gives it their paths
-                home = copy._objmod_home._replace(original=weakref.ref(module))
-                object.__setattr__(copy, "_objmod_home", home)
+            adopt_sources(copies, source.modules)  # so that they keep their paths
 
         def body(call: LiftedCall) -> list[Any]:
             result = fn(*args, **kwargs)
