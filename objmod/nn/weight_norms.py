@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 import objmod as om
 from objmod.core.rng import KeySource, drawn
+from objmod.core.running import stand_for
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,
@@ -58,6 +59,7 @@ class Reparametrized(om.Module):
         graph, before = om.split(self.layer)
         before[self._path_in(before)] = weight
         copy = om.merge(graph, before)
+        stand_for(copy, self.layer)  # so that `om.capture` sees the layer
         result = copy(*args, **kwargs)
         graph_after, after = om.split(copy)
         if graph_after != graph:

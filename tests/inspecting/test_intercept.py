@@ -168,3 +168,10 @@ def test_a_jitted_intercept_sees_a_change_to_a_variable_that_its_hook_names():
     jitted = om.filter_jit(steered)
     for strength in (1.0, 3.0):
         assert_close(jitted(X), 2 * strength * X)
+
+
+def test_a_layer_inside_a_weight_norm_is_seen_though_a_copy_runs():
+    model = nn.WeightNorm(nn.Linear(3, 2, key=jax.random.key(0)))
+    model.scale *= 2
+    y, seen = om.filter_jit(om.capture(om.intercept(model, nn.Linear, negate), nn.Linear))(X)
+    assert_close((y, seen), (-2 * model.layer(X), {"layer": -2 * model.layer(X)}))
