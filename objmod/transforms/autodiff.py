@@ -415,8 +415,8 @@ def _pull_back(
     return _gradients(inputs, indices, integers, gradients)
 
 
-@refusing("reduce_axes", "saveable_args", "in_nzs")
 @explained
+@refusing("reduce_axes", "saveable_args", "in_nzs")
 def filter_vjp(
     fn: Callable[..., Any], *primals: Any, has_aux: bool = False, wrt: Filter = Param
 ) -> tuple[Any, ...]:

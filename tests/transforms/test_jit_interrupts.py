@@ -79,6 +79,15 @@ def test_an_interrupt_leaves_the_state_of_before_or_after_a_call(path, donate, i
         assert len({float(array) for array in om.state(counts).values()}) == 1
 
 
+@pytest.fixture
+def _ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    old = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, old)
+
+
+@pytest.mark.usefixtures("_ctrl_c")
 @pytest.mark.parametrize("calls_before", [0, 2])
 def test_a_signal_in_the_middle_of_a_donating_program_waits_for_its_writes(calls_before):
     model, armed = Gain(0), []
