@@ -46,7 +46,8 @@ class Reach(enum.Enum):
     OWN = "The variables of the roots, which are functions, and the containers in those."
     READ = "All that the user's code names, but for what it writes to. Modules are not entered."
     NAMED = "All that the user's code names, and the fields of modules."
-    ANY = "Every attribute, named or not, and installed code too. Modules are not entered."
+    ANY = "Every attribute, named or not, and the roots' own packages if they are installed."
+    INSTALLED = "As ANY, with every installed package. That can take seconds."
 
 
 class Link(NamedTuple):
@@ -133,6 +134,11 @@ def is_function(value: Any) -> bool:
     return cls is FunctionType or (is_ours and isinstance(value, FunctionType))
 
 
+def _package_of(root: Any) -> str:
+    code = root if is_function(root) or issubclass(type(root), type) else type(root)
+    return str(code.__module__).partition(".")[0]
+
+
 def is_data(container: Any) -> bool:
     """Whether a container is too large to look through on each call, going by its first item."""
     size = 1
@@ -157,6 +163,8 @@ class Walk:
         self.first: dict[int, int] = {}  # by the id of each object, the link that first gave it
         self.data: list[Any] = []
         self._reach, self._with_data = reach, with_data
+        self._is_wide = reach in (Reach.ANY, Reach.INSTALLED)
+        self._packages = {_package_of(x.value) for x in self.links} if self._is_wide else ()
         self._made: set[tuple[int, Any, Any]] = set()
         self._only_keys: dict[int, frozenset[str]] = {}
         self.names: set[str] = set()
@@ -226,12 +234,15 @@ class Walk:
             self._add_parts(index)
 
     def _is_users(self, module_name: Any) -> bool:
-        is_theirs = is_library if self._reach is Reach.ANY else is_installed
-        return type(module_name) is str and not is_theirs(module_name)
+        if type(module_name) is not str:
+            return False
+        if self._reach is Reach.INSTALLED or module_name.partition(".")[0] in self._packages:
+            return not is_library(module_name)
+        return not is_installed(module_name)
 
     def _add_items(self, index: int, only: frozenset[str] | None) -> None:
         container = self.links[index].value
-        if only and isinstance(container, dict) and self._reach is not Reach.ANY:
+        if only and isinstance(container, dict) and not self._is_wide:
             return self._add(index, read_item, sorted(only))
         self._add(index, read_keys, [None])
         if is_data(container) and not self._with_data:
@@ -262,7 +273,7 @@ class Walk:
             self._holders += [index] if _attributes(function) else []
 
     def _scans_globals(self, names: tuple[str, ...]) -> bool:
-        return self._reach is Reach.ANY and "globals" in names
+        return self._is_wide and "globals" in names
 
     def _add_parts(self, index: int) -> None:
         value = self.links[index].value
@@ -279,14 +290,14 @@ class Walk:
             self._add(index, read_attribute, {"__wrapped__"}.intersection(present))
         if not is_machinery:
             self._holders.append(index)
-        if not is_machinery and self._reach is Reach.ANY and is_library(cls.__module__):
+        if not is_machinery and self._is_wide and is_library(cls.__module__):
             parts = enumerate(gc.get_referents(value))  # what C code holds, as a cache does
             self._add(index, _read_referent, [n for n, x in parts if x is not _attributes(value)])
 
     def _add_attributes(self, index: int) -> None:
         holder = self.links[index].value
         cls, own = type(holder), _attributes(holder)
-        is_any = self._reach is Reach.ANY and not issubclass(cls, ModuleType)
+        is_any = self._is_wide and not issubclass(cls, ModuleType)
 
         def is_wanted(name: Any, value: Any) -> bool:
             if type(name) is str and name.startswith("__"):  # Python calls these without a name

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import sys
 import threading
 import types
 
@@ -279,3 +280,43 @@ def test_a_flag_or_a_text_that_chooses_the_module_is_watched():
     jitted = om.filter_jit(tasks.weight)
     for tasks.task, tasks.use_average in [("a", False), ("b", False), ("b", True), ("a", False)]:
         assert [jitted() for _ in range(3)] == [tasks.weight()] * 3
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes a Python module that seems to come from an installed package."""
+
+    def install(name, source):
+        package = types.ModuleType(name)
+        package.__file__ = f"site-packages/{name}.py"
+        monkeypatch.setitem(sys.modules, name, package)
+        exec(source, vars(package))
+        return package
+
+    return install
+
+
+def test_an_installed_package_is_not_searched_if_the_code_names_every_module(install):
+    def work(size):
+        helpers = "".join(f"def f{n}(): return f{n + 1}\n" for n in range(size))
+        package, model = install(f"plotting{size}", helpers), Gain()
+        return len(files_run(lambda: om.filter_jit(lambda: model.w + callable(package.f0)).lower()))
+
+    work(10)
+    assert work(500) < 1.1 * work(20)
+
+
+def test_a_route_through_an_installed_package_is_guarded(install):
+    registry, first = install("registry", "def current(): return model"), Gain(2)
+    registry.model, jitted = first, om.filter_jit(lambda: registry.current().w)
+    assert answers(jitted) == [2] * 3
+    registry.model = Gain(5)
+    assert answers(jitted) == [5] * 3
+
+
+def test_an_installed_function_tells_its_argument_from_its_helpers_global(install):
+    source = "def helper(): return teacher\ndef total(model): return model.w + helper().w"
+    project = install("project", source)
+    project.teacher, jitted = Gain(2), om.filter_jit(project.total)
+    assert answers(jitted, project.teacher) == [4] * 3
+    assert answers(jitted, Gain(5)) == [7] * 3

@@ -168,13 +168,16 @@ class Routes:
 
     Functions among the roots from `first_static` on may give way to others that are built alike.
     Data sets are searched only if they seem to hold modules, or one of `sought` is not found.
+    Other people's packages are searched only if the user's code names no route to one of those.
     """
 
     def __init__(self, roots: list[Any], first_static: int, used: set[int], sought: set[int]):
-        self._named, self._any = Walk(roots, Reach.READ), Walk(roots, Reach.ANY)
+        self._named = Walk(roots, Reach.READ)
+        reach = Reach.INSTALLED if sought - self._named.modules.keys() else Reach.ANY
+        self._any = Walk(roots, reach)
         data = self._any.data
         if data and (sought - self._any.modules.keys() or _may_hold_modules(data)):
-            self._any = Walk(roots, Reach.ANY, with_data=True)
+            self._any = Walk(roots, reach, with_data=True)
         self.reachable = self._any.modules
         self._unnamed = used - self._named.modules.keys()
         self._first_static = first_static
