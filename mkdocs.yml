@@ -3,7 +3,6 @@ site_description: Mutable, object-oriented modules for JAX
 use_directory_urls: false  # so that site/index.html opens from disk
 
 theme:
-  name: material
   font: false  # the site loads nothing from the network
   features: [content.code.copy, navigation.footer, navigation.sections]
 
@@ -34,11 +33,6 @@ nav:
       - checks.md
       - architecture.md
 
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
-
 markdown_extensions:
   - admonition
   - pymdownx.highlight
@@ -53,6 +47,8 @@ plugins:
       handlers:
         python:
           options:
+            # The reader cannot see a constructor that is generated from a module's fields.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             heading_level: 3

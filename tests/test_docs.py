@@ -86,6 +86,13 @@ def test_a_wrong_snippet_is_caught(code, info, tmp_path):
         run_page(page, {})
 
 
+@pytest.mark.parametrize("contents", ["mkdocs.yml", "README.md"])
+def test_every_page_is_listed(contents):
+    text = (ROOT / contents).read_text(encoding="utf-8")
+    pages = [page.name for page in ROOT.glob("docs/*.md") if page.name != "index.md"]
+    assert [name for name in pages if not re.search(f"[ /]{name}", text)] == []
+
+
 def test_every_public_name_and_method_has_a_docstring():
     methods = {
         f"{name}.{attribute}": member

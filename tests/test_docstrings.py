@@ -55,7 +55,7 @@ def failures_of(docstring, namespace):
 
 @each_name
 def test_there_is_an_example_and_it_runs(name, tmp_path, monkeypatch):
-    assert any(re.search(r"^Example:\n(?s:.*)>>> ", text, re.M) for text in docstrings_for(name))
+    assert any(re.search(r"^Examples:\n(?s:.*)>>> ", text, re.M) for text in docstrings_for(name))
     module = types.ModuleType("example")  # dataclasses look up a class's module
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)

@@ -4,7 +4,7 @@
 class ObjmodError(Exception):
     """The base of every error that objmod raises.
 
-    Example:
+    Examples:
         >>> try:
         ...     om.Rng(0)
         ... except om.ObjmodError as error:
@@ -16,7 +16,7 @@ class ObjmodError(Exception):
 class MutationError(ObjmodError):
     """A module was written where the write could not take effect as in eager Python.
 
-    Example:
+    Examples:
         >>> rng = om.Rng(jax.random.key(0))
         >>> try:
         ...     jax.jit(lambda: rng())()
@@ -29,7 +29,7 @@ class MutationError(ObjmodError):
 class StructureError(ObjmodError):
     """Fields, paths, shapes or dtypes are not what the operation needs.
 
-    Example:
+    Examples:
         >>> try:
         ...     om.update(om.Shared(1.0), {"value": jnp.ones(2)})
         ... except om.StructureError as error:
@@ -42,7 +42,7 @@ class StructureError(ObjmodError):
 class CheckpointError(ObjmodError):
     """A checkpoint could not be written, could not be read, or does not fit its target.
 
-    Example:
+    Examples:
         >>> try:
         ...     om.load("missing.safetensors", om.Shared(1.0))
         ... except om.CheckpointError as error:
@@ -66,7 +66,7 @@ class BadValueError(StructureError, ValueError):
 class LostUpdateWarning(UserWarning):
     """A copy made by a plain JAX transform was written and then dropped.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(record=True, action="always") as caught:
         ...     key = jax.jit(lambda rng: rng())(om.Rng(jax.random.key(0)))
@@ -78,7 +78,7 @@ class LostUpdateWarning(UserWarning):
 class RecompileWarning(UserWarning):
     """A jitted function keeps being traced because the same thing keeps changing.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> show = om.filter_jit(lambda step: None)
         >>> with warnings.catch_warnings(record=True, action="always") as caught:
@@ -92,7 +92,7 @@ class RecompileWarning(UserWarning):
 class StaleWarning(UserWarning):
     """A module was written while a plain JAX transform still holds a trace with its old arrays.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> gain = om.Shared(2.0)
         >>> scale = jax.jit(lambda x: gain.value * x)  # om.filter_jit would see the write
@@ -107,7 +107,7 @@ class StaleWarning(UserWarning):
 class SolveError(ObjmodError):
     """A solve with `throw=True` failed. The message gives the cause and the time.
 
-    Example:
+    Examples:
         >>> try:
         ...     om.filter_odeint(lambda y, t: -y, 1.0, [0, 10], mxstep=3, throw=True)
         ... except om.SolveError as error:
@@ -119,7 +119,7 @@ class SolveError(ObjmodError):
 class SolveWarning(UserWarning):
     """A solve outside every transform failed, and gave NaN for the times that it did not reach.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(record=True, action="always") as caught:
         ...     ys = om.filter_odeint(lambda y, t: -y, 1.0, [0, 10], mxstep=3)

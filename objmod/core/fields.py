@@ -49,7 +49,7 @@ def field(
             not applied by `om.update`, `om.load` or copying, which move what a field already held.
         **options: Those of `dataclasses.field`, such as `default`.
 
-    Example:
+    Examples:
         >>> class Scaled(om.Module):
         ...     scale: jax.Array = om.field(kind=om.Param, default=1.0)
         ...     axes: tuple = om.field(converter=tuple, default=())
@@ -78,7 +78,7 @@ def buffer(**options: Any) -> Any:
     Args:
         **options: Those of `om.field`, such as `default` and `converter`.
 
-    Example:
+    Examples:
         >>> class Total(om.Module):
         ...     total: jax.Array = om.buffer(default=0.0)
         >>> Total()

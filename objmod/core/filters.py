@@ -32,7 +32,7 @@ class All:
     Args:
         *filters: Any filters; see `om.state`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> list(om.state(model, om.All(om.Param, lambda path, array: array.ndim > 1)))
         ['weight']
@@ -52,7 +52,7 @@ class Not:
     Args:
         filter: Any filter; see `om.state`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> list(om.state(model, om.Not("bias")))
         ['weight']

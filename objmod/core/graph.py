@@ -46,7 +46,7 @@ class GraphDef:
         structure: Internal. Get a `GraphDef` from `om.split`, not from this constructor.
         statics: Likewise.
 
-    Example:
+    Examples:
         >>> graph, _ = om.split(om.Shared(1.0))
         >>> graph == om.split(om.Shared(2.0))[0]
         True

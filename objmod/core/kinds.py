@@ -9,7 +9,7 @@ import jax.numpy as jnp
 class Kind:
     """The base of all kinds. Subclass it, or a built-in kind, to make your own.
 
-    Example:
+    Examples:
         >>> class Cache(om.Kind): ...
         >>> list(om.state([om.Shared(0.0), om.Shared(0.0, kind=Cache)], Cache))
         ['1.value']
@@ -19,7 +19,7 @@ class Kind:
 class Param(Kind):
     """A trainable array: the kind of every floating or complex array that has no other.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> list(om.state(model, om.Param))
         ['weight', 'bias']
@@ -29,7 +29,7 @@ class Param(Kind):
 class Frozen(Kind):
     """A parameter that `freeze` has taken out of training.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> list(om.state(om.freeze(model, "bias"), om.Frozen))
         ['bias']
@@ -39,7 +39,7 @@ class Frozen(Kind):
 class Buffer(Kind):
     """State that is not trained: the kind of every other array that has no kind.
 
-    Example:
+    Examples:
         >>> list(om.state([om.Shared(0.5), om.Shared(1)], om.Buffer))
         ['1.value']
     """
@@ -48,7 +48,7 @@ class Buffer(Kind):
 class RngState(Kind):
     """The state of a random stream.
 
-    Example:
+    Examples:
         >>> rng = om.Rng(jax.random.key(0))
         >>> list(om.state(rng, om.RngState))
         ['key']
@@ -58,7 +58,7 @@ class RngState(Kind):
 class OptState(Kind):
     """The state of an optimizer.
 
-    Example:
+    Examples:
         >>> optimizer = om.Optimizer(om.Shared(1.0), optax.sgd(0.1))
         >>> list(om.state(optimizer, om.OptState))
         ['step']

@@ -59,7 +59,7 @@ class Module(Node, metaclass=_ModuleMeta):
     Fields hold arrays, modules, static Python values, and containers of those. Modules are
     compared by identity, and one module held in two places is shared.
 
-    Example:
+    Examples:
         >>> class Counter(om.Module):
         ...     weight: jax.Array
         ...     calls: jax.Array = om.buffer(default=0)

@@ -29,7 +29,7 @@ class Rng(Module):
     Args:
         key: A typed or a legacy JAX key.
 
-    Example:
+    Examples:
         >>> rng = om.Rng(jax.random.key(0))
         >>> print(rng() == rng())
         False

@@ -22,7 +22,7 @@ class Shared(Module):
         array: What `value` holds.
         kind: The array's kind, if not that of the fields that hold this module.
 
-    Example:
+    Examples:
         >>> weight = om.Shared(jnp.ones(2))
         >>> list(om.state({"encoder": weight, "decoder": weight}))
         ['encoder.value']

@@ -39,7 +39,7 @@ def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
         obj: A module, or a pytree of modules and arrays.
         *filters: Which arrays go to each state; see `om.state`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> graph, weights, rest = om.split(model, "weight", ...)
         >>> list(weights), list(rest)
@@ -64,7 +64,7 @@ def state(obj: Any, filter: Filter = ...) -> State:
             array) -> bool`, `...` for everything, a tuple of filters for any of them, `om.All` or
             `om.Not`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.state(model, "bias")
         {'bias': Array([0., 0., 0.], dtype=float32)}
@@ -119,7 +119,7 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
         graph: The structure that `om.split` gave.
         *states: Dicts from path to array, which together hold each array of `graph` once.
 
-    Example:
+    Examples:
         >>> graph, _ = om.split(om.Shared(1.0))
         >>> print(om.merge(graph, {"value": jnp.array(5.0)}).value)
         5.0
@@ -155,7 +155,7 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
         obj: A module, or a pytree of modules and arrays.
         *states: Dicts from path to array. Arrays that they do not name stay as they are.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.update(model, {"bias": jnp.ones(3)})
         >>> print(model.bias)
@@ -188,7 +188,7 @@ def clone(obj: T) -> T:
     Args:
         obj: A module, or a pytree of modules and arrays.
 
-    Example:
+    Examples:
         >>> gain = om.Shared(2.0)
         >>> copy = om.clone(gain)
         >>> copy.value += 1

@@ -25,7 +25,7 @@ def modules(obj: Any, cls: type[T] = Node) -> list[tuple[str, T]]:
         obj: A module, or a pytree of modules.
         cls: The class to look for. By default, every module is listed.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> [path for path, _ in om.modules({"head": model, "act": nn.Identity()}, nn.Linear)]
         ['head']
@@ -50,7 +50,7 @@ def replace(
         fn: Takes each such module, and returns what takes its place.
         cls: Another name for `where`.
 
-    Example:
+    Examples:
         >>> layers = [nn.Linear(2, 2, key=jax.random.key(seed)) for seed in range(2)]
         >>> om.replace(layers, om.All(nn.Linear, om.Not("0")), lambda linear: nn.Identity())
         >>> layers[1]
@@ -138,7 +138,7 @@ def freeze(obj: T, filter: Filter = ...) -> T:
         obj: A module, or a pytree of modules and arrays.
         filter: Which parameters to freeze; see `om.state`. One that matches none raises.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.freeze(model, "weight")
         Linear(weight=Frozen(float32[2, 3]), bias=Param(float32[3]))
@@ -159,7 +159,7 @@ def unfreeze(obj: T, filter: Filter = ...) -> T:
         obj: A module, or a pytree of modules and arrays.
         filter: Which arrays to unfreeze; see `om.state`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.unfreeze(om.freeze(model), "bias")
         Linear(weight=Frozen(float32[2, 3]), bias=Param(float32[3]))

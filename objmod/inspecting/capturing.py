@@ -154,7 +154,7 @@ def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[st
         where: A glob over the paths of modules and records, a module class, or a tuple, `om.All`
             or `om.Not` of those. If it matches nothing, the call raises.
 
-    Example:
+    Examples:
         >>> model = nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
         >>> y, seen = om.capture(model, nn.Linear)(jnp.ones(3))
         >>> {path: output.shape for path, output in seen.items()}
@@ -174,7 +174,7 @@ def intercept(model: Callable[P, R], where: Where, hook: Callable[..., Any]) -> 
             `call(*args, **kwargs)` runs the module. It may use other modules and traced values.
             What it calls by itself, and not through `call`, is not intercepted.
 
-    Example:
+    Examples:
         >>> model = nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
         >>> def silence(path, call, x):
         ...     return 0 * call(x)
@@ -201,7 +201,7 @@ def record(module: Node, name: str, value: Any) -> None:
         name: The last part of the record's path.
         value: An array, or any pytree of them.
 
-    Example:
+    Examples:
         >>> class Halve(om.Module):
         ...     def __call__(self, x):
         ...         om.record(self, "size", jnp.abs(x).max())

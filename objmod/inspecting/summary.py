@@ -40,7 +40,7 @@ def summary(model: Any, /, *example_inputs: Any, **options: Any) -> str:
         *example_inputs: Arrays or `jax.ShapeDtypeStruct`s, or anything else that `model` takes.
         **options: Keyword arguments for `model`.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> print(om.summary(model, jnp.ones((5, 2))))
         ┌...

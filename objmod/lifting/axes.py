@@ -26,7 +26,7 @@ class Axes:
     Args:
         rules: A dict from filter to axis, such as `{om.Param: 0, ...: None}`.
 
-    Example:
+    Examples:
         >>> parts = [om.Shared(jnp.arange(3.0)), om.Shared(10)]
         >>> axes = om.Axes({om.Param: 0, ...: None})
         >>> print(om.filter_vmap(lambda p: p[0].value + p[1].value, axes)(parts))

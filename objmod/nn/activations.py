@@ -17,7 +17,7 @@ class PReLU(om.Module):
         init: The slope to start from.
         dtype: How the slopes are stored.
 
-    Example:
+    Examples:
         >>> nn.PReLU(init=0.5)(jnp.array([-2.0, 3.0])).tolist()
         [-1.0, 3.0]
     """

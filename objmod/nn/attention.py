@@ -63,7 +63,7 @@ class MultiheadAttention(om.Module):
     Attributes:
         cache: The `KeyValueCache` that `init_cache` made, or `None`. Assign `None` to drop it.
 
-    Example:
+    Examples:
         >>> attention = nn.MultiheadAttention(8, num_heads=2, key=jax.random.key(0))
         >>> attention(jnp.ones((5, 8)), is_causal=True).shape
         (5, 8)

@@ -28,7 +28,7 @@ class KeyValueCache(om.Module):
         values: Likewise.
         length: The number of positions in use. Lower it to go back; 0 starts a new sequence.
 
-    Example:
+    Examples:
         >>> attention = nn.MultiheadAttention(8, num_heads=2, key=jax.random.key(0))
         >>> attention.init_cache(max_length=16)
         >>> _ = attention(jnp.ones((5, 8)), is_causal=True)

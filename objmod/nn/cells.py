@@ -82,7 +82,7 @@ class RNNCell(_Cell):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> cell = nn.RNNCell(3, 4, key=jax.random.key(0))
         >>> h = cell(jnp.ones(3))  # the state starts as zeros
         >>> cell(jnp.ones(3), h).shape
@@ -132,7 +132,7 @@ class GRUCell(_Cell):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> cell = nn.GRUCell(3, 4, key=jax.random.key(0))
         >>> h = cell(jnp.ones(3))  # the state starts as zeros
         >>> cell(jnp.ones(3), h).shape
@@ -168,7 +168,7 @@ class LSTMCell(_Cell):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> cell = nn.LSTMCell(3, 4, key=jax.random.key(0))
         >>> state = cell(jnp.ones(3))  # the state starts as zeros
         >>> h, c = cell(jnp.ones(3), state)

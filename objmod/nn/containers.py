@@ -30,7 +30,7 @@ T = TypeVar("T")
 class Identity(om.Module):
     """Returns its input: a stand-in for a layer that is left out.
 
-    Example:
+    Examples:
         >>> nn.Identity()(3)
         3
     """
@@ -47,7 +47,7 @@ class Sequential(om.Module):
     Args:
         *layers: Modules or plain functions.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(3, 4, key=jax.random.key(0)), jax.nn.relu)
         >>> model(jnp.ones(3)).shape
         (4,)
@@ -93,7 +93,7 @@ class MLP(om.Module):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> mlp = nn.MLP(3, 4, width=4, depth=1, key=jax.random.key(0))
         >>> mlp(jnp.ones(3)).shape
         (4,)
@@ -159,7 +159,7 @@ class Stack(om.Module):
     Attributes:
         blocks: One block, each of whose arrays has a leading axis of size `depth`.
 
-    Example:
+    Examples:
         >>> stack = nn.Stack(lambda key: nn.Linear(4, 4, key=key), 3, key=jax.random.key(0))
         >>> stack(jnp.ones(4)).shape
         (4,)

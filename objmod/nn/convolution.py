@@ -281,7 +281,7 @@ class Conv2d(Conv):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> conv = nn.Conv2d(3, 4, kernel_size=3, stride=2, padding="same", key=jax.random.key(0))
         >>> conv(jnp.ones((8, 8, 3))).shape
         (4, 4, 4)
@@ -326,7 +326,7 @@ class ConvTranspose2d(ConvTranspose):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> conv = nn.ConvTranspose2d(4, 3, 3, stride=2, padding="same", key=jax.random.key(0))
         >>> conv(jnp.ones((4, 4, 4))).shape
         (8, 8, 3)

@@ -23,7 +23,7 @@ class Dropout(Tunable):
             `(-3, -2)` drops whole channels.
         key: Seeds the layer's own stream, which each training call advances.
 
-    Example:
+    Examples:
         >>> dropout = nn.Dropout(0.5, key=jax.random.key(0))
         >>> sorted(set(dropout(jnp.ones(100)).tolist()))
         [0.0, 2.0]

@@ -35,7 +35,7 @@ class Embedding(om.Module):
         weight_init: One of `jax.nn.initializers`; by default the variance is `1 / embedding_dim`.
         key: The key for the initializer.
 
-    Example:
+    Examples:
         >>> embedding = nn.Embedding(10, 4, key=jax.random.key(0))
         >>> vectors = embedding(jnp.array([7, 0, 7]))
         >>> vectors.shape, embedding.attend(vectors).shape
@@ -111,7 +111,7 @@ class RotaryEmbedding(om.Module):
         interleaved: Pair each even feature with the next (as GPT-J does), and not the first half
             with the second (as Llama does in `transformers`).
 
-    Example:
+    Examples:
         >>> x = jnp.array([[[1.0, 0.0]]])  # one position, with one head of two features
         >>> turned = nn.RotaryEmbedding()(x, positions=jnp.array([jnp.pi]))
         >>> round(float(turned[0, 0, 0]), 3)

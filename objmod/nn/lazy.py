@@ -27,7 +27,7 @@ class LazyLinear(Lazy):
         key: The key for the initializers.
         **options: The other keywords of `Linear`.
 
-    Example:
+    Examples:
         >>> lazy = om.materialize(nn.LazyLinear(4, key=jax.random.key(0)), jnp.ones(3))
         >>> lazy.layer.weight.shape
         (3, 4)
@@ -65,7 +65,7 @@ class LazyConv2d(_LazyConvolution):
         key: The key for the initializers.
         **options: The other keywords of `Conv2d`.
 
-    Example:
+    Examples:
         >>> lazy = nn.LazyConv2d(4, kernel_size=3, key=jax.random.key(0))
         >>> om.materialize(lazy, jnp.ones((8, 8, 2))).layer.weight.shape
         (3, 3, 2, 4)
@@ -96,7 +96,7 @@ class LazyConvTranspose2d(_LazyConvolution):
         key: The key for the initializers.
         **options: The other keywords of `ConvTranspose2d`.
 
-    Example:
+    Examples:
         >>> lazy = nn.LazyConvTranspose2d(4, kernel_size=3, key=jax.random.key(0))
         >>> om.materialize(lazy, jnp.ones((8, 8, 2))).layer.weight.shape
         (3, 3, 4, 2)

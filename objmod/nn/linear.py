@@ -38,7 +38,7 @@ class Linear(om.Module):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> linear = nn.Linear(3, 4, key=jax.random.key(0))
         >>> linear(jnp.ones((5, 3))).shape
         (5, 4)
@@ -98,7 +98,7 @@ class Einsum(om.Module):
         bias_init: Likewise; zeros by default.
         key: The key for the initializers.
 
-    Example:
+    Examples:
         >>> heads = nn.Einsum("d,dhk->hk", (8, 2, 4), key=jax.random.key(0))  # 2 heads of 4
         >>> heads(jnp.ones((5, 8))).shape
         (5, 2, 4)

@@ -29,7 +29,7 @@ T = TypeVar("T")
 class LoRAParam(om.Param):
     """The kind of a `LoRA`'s own arrays: `om.state(model, nn.LoRAParam)` is just the adapters.
 
-    Example:
+    Examples:
         >>> layer = nn.LoRA(nn.Linear(3, 4, key=jax.random.key(0)), 2, key=jax.random.key(1))
         >>> list(om.state(layer, nn.LoRAParam))
         ['down', 'up']
@@ -46,7 +46,7 @@ class LoRA(om.Module):
         dtype: How the adapters are stored.
         key: The key for `down`, whose variance is `1 / in_features`.
 
-    Example:
+    Examples:
         >>> layer = nn.LoRA(nn.Linear(3, 4, key=jax.random.key(0)), 2, key=jax.random.key(1))
         >>> layer(jnp.ones(3)).shape
         (4,)
@@ -132,7 +132,7 @@ def add_lora(
         dtype: How the adapters are stored.
         key: The key that is split among the adapters.
 
-    Example:
+    Examples:
         >>> model = nn.MLP(3, 4, width=4, depth=1, key=jax.random.key(0))
         >>> model = nn.add_lora(model, 2, where="layers.0.*", key=jax.random.key(1))
         >>> list(om.state(model, om.Param))
@@ -176,7 +176,7 @@ def merge_lora(model: T) -> T:
     Args:
         model: A module, or a list or dict that holds modules.
 
-    Example:
+    Examples:
         >>> model = nn.MLP(3, 4, width=4, depth=1, key=jax.random.key(0))
         >>> model = nn.add_lora(model, 2, key=jax.random.key(1))
         >>> type(nn.merge_lora(model).layers[0]).__name__

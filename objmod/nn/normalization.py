@@ -111,7 +111,7 @@ class LayerNorm(_Norm):
         use_bias: Learn a shift, which starts at 0.
         dtype: How the parameters are stored.
 
-    Example:
+    Examples:
         >>> nn.LayerNorm(2)(jnp.array([1.0, 5.0])).round(3).tolist()
         [-1.0, 1.0]
     """
@@ -145,7 +145,7 @@ class RMSNorm(_Norm):
         use_bias: Learn a shift, which starts at 0.
         dtype: How the parameters are stored.
 
-    Example:
+    Examples:
         >>> nn.RMSNorm(2)(jnp.array([-3.0, 3.0])).round(3).tolist()
         [-1.0, 1.0]
     """
@@ -182,7 +182,7 @@ class GroupNorm(_Norm):
         use_bias: Learn a shift, which starts at 0.
         dtype: How the parameters are stored.
 
-    Example:
+    Examples:
         >>> norm = nn.GroupNorm(2, 4, spatial_dims=0)
         >>> norm(jnp.array([1.0, 5.0, 30.0, 10.0])).round(3).tolist()
         [-1.0, 1.0, 1.0, -1.0]
@@ -255,7 +255,7 @@ class InstanceNorm(GroupNorm):
         use_bias: Learn a shift, which starts at 0.
         dtype: How the parameters are stored.
 
-    Example:
+    Examples:
         >>> norm = nn.InstanceNorm(2, spatial_dims=1)
         >>> norm(jnp.array([[1.0, 30.0], [5.0, 10.0]])).round(3).tolist()
         [[-1.0, 1.0], [1.0, -1.0]]
@@ -293,7 +293,7 @@ class BatchNorm(_Norm):
         use_bias: Learn a shift, which starts at 0.
         dtype: How the parameters are stored.
 
-    Example:
+    Examples:
         >>> norm = nn.BatchNorm(1, momentum=0.5)
         >>> norm(jnp.array([[1.0], [5.0]])).round(3).tolist()
         [[-1.0], [1.0]]

@@ -55,7 +55,7 @@ class NeuralODE(Tunable):
         solver: A Diffrax solver, to use in place of objmod's own.
         **diffrax_options: With `solver`, further options of `diffrax.diffeqsolve`.
 
-    Example:
+    Examples:
         >>> field = nn.MLP(2, 2, 8, 1, jnp.tanh, key=jax.random.key(0))
         >>> y, stats = nn.NeuralODE(field, autonomous=True)(jnp.ones((5, 2)), stats=True)
         >>> print(y.shape, stats.ok)

@@ -239,7 +239,7 @@ class MaxPool2d(MaxPool):
         dilation: The step between a window's elements.
         ceil_mode: Keep a last, partial window, if it starts inside the input.
 
-    Example:
+    Examples:
         >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
         >>> nn.MaxPool2d(2)(image).ravel().tolist()
         [5.0, 7.0]
@@ -270,7 +270,7 @@ class AvgPool2d(AvgPool):
         ceil_mode: Keep a last, partial window, if it starts inside the input.
         count_include_pad: Whether the padding's zeros count towards the mean.
 
-    Example:
+    Examples:
         >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
         >>> nn.AvgPool2d(2)(image).ravel().tolist()
         [2.5, 4.5]
@@ -300,7 +300,7 @@ class AdaptiveMaxPool2d(AdaptiveMaxPool):
     Args:
         output_size: The number of windows: one integer, or one for each spatial axis.
 
-    Example:
+    Examples:
         >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
         >>> nn.AdaptiveMaxPool2d((1, 2))(image).ravel().tolist()
         [5.0, 7.0]
@@ -329,7 +329,7 @@ class AdaptiveAvgPool2d(AdaptiveAvgPool):
     Args:
         output_size: The number of windows: one integer, or one for each spatial axis.
 
-    Example:
+    Examples:
         >>> image = jnp.arange(8.0).reshape(2, 4, 1)  # rows 0 1 2 3 and 4 5 6 7
         >>> nn.AdaptiveAvgPool2d(1)(image).ravel().tolist()
         [3.5]

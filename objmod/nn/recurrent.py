@@ -28,7 +28,7 @@ class RNN(om.Module):
             first, and the first array is the step's output.
         reverse: Run from the end of each sequence to its start. Outputs keep the inputs' order.
 
-    Example:
+    Examples:
         >>> rnn = nn.RNN(nn.GRUCell(3, 4, key=jax.random.key(0)))
         >>> outputs, state = rnn(jnp.ones((5, 3)))
         >>> outputs.shape, state.shape
@@ -109,7 +109,7 @@ class Bidirectional(om.Module):
         forward_cell: The cell that runs from the start of each sequence; any that `RNN` takes.
         backward_cell: The cell that runs from its end.
 
-    Example:
+    Examples:
         >>> cells = [nn.GRUCell(3, 4, key=jax.random.key(seed)) for seed in (0, 1)]
         >>> outputs, (forward, backward) = nn.Bidirectional(*cells)(jnp.ones((5, 3)))
         >>> outputs.shape, forward.shape

@@ -35,7 +35,7 @@ class Upsample(om.Module):
         spatial_dims: How many axes before the channels are spatial. If neither it, the mode nor a
             tuple of sizes tells, the input must be `(batch, height, width, channels)`.
 
-    Example:
+    Examples:
         >>> sequence = jnp.array([[0.0], [4.0]])
         >>> nn.Upsample(scale_factor=2, mode="linear")(sequence).ravel().tolist()
         [0.0, 1.0, 3.0, 4.0]

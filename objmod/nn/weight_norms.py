@@ -80,7 +80,7 @@ class WeightNorm(Reparametrized):
         name: The path of the weight within it.
         axis: The axis of the weight that has one length for each index.
 
-    Example:
+    Examples:
         >>> layer = nn.WeightNorm(nn.Linear(3, 4, key=jax.random.key(0)))
         >>> layer(jnp.ones(3)).shape
         (4,)
@@ -121,7 +121,7 @@ class SpectralNorm(Reparametrized, Tunable):
             channels. The other axes are flattened into its columns.
         key: The key for the first vectors.
 
-    Example:
+    Examples:
         >>> linear = nn.Linear(2, 2, key=jax.random.key(0))
         >>> linear.weight = jnp.array([[4.0, 0.0], [0.0, 1.0]])
         >>> nn.SpectralNorm(linear, key=jax.random.key(1))(jnp.ones(2)).round(3).tolist()

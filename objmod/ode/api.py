@@ -126,7 +126,7 @@ def filter_odeint(
     Returns:
         `y` at each of the times, along a new leading axis; with `stats=True`, `(ys, stats)`.
 
-    Example:
+    Examples:
         >>> ys = om.filter_odeint(lambda y, t: -y, 1.0, [0, 1, 2], rtol=1e-5, atol=1e-5)
         >>> print(*[f"{y:.3f}" for y in ys])
         1.000 0.368 0.135

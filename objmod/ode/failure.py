@@ -60,7 +60,7 @@ class Report(NamedTuple):
 class SolveStats(NamedTuple):
     """What a solve with `stats=True` says of itself. Under a map, each array has a value a lane.
 
-    Args:
+    Attributes:
         ok: Whether the solve succeeded.
         steps: The steps that it accepted.
         rejected: The steps that it tried and rejected.
@@ -69,7 +69,7 @@ class SolveStats(NamedTuple):
             count.
         solution: Diffrax's `Solution` if a `solver` was given, and otherwise `None`.
 
-    Example:
+    Examples:
         >>> _, stats = om.filter_odeint(lambda y, t: -y, 1.0, [0, 1], stats=True)
         >>> print(stats.ok, stats.evaluations > stats.steps)
         True True

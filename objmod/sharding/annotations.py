@@ -32,7 +32,7 @@ def annotate(obj: T, rules: Mapping[Any, PartitionSpec]) -> T:
             replaces an earlier annotation. A spec names mesh axes, or has logical names that
             `axes=` will turn into them. A rule that matches nothing warns.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 8, key=jax.random.key(0))
         >>> model = om.annotate(model, {"weight": jax.P(None, "hidden")})
         >>> mesh = jax.make_mesh((1,), ("model",))

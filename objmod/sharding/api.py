@@ -38,7 +38,7 @@ def shard(obj: T, mesh: Mesh, rules: Rules | None = None, *, axes: AxisNames | N
         axes: For logical names in specs, a mesh axis, a tuple of them or `None`. An annotation's
             name that is neither here nor in the mesh is not divided.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((1,), ("data",))
         >>> model = nn.Linear(8, 2, key=jax.random.key(0))
         >>> model = om.shard(model, mesh, {"weight": jax.P("data"), ...: jax.P()})
@@ -79,7 +79,7 @@ def init_sharded(
         rules: As for `om.shard`.
         axes: As for `om.shard`.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((1,), ("data",))
         >>> model = om.init_sharded(lambda: om.Shared(jnp.ones(8)), mesh, {...: jax.P("data")})
         >>> model.value.sharding.spec[0]

@@ -59,7 +59,7 @@ def load(
         CheckpointError: If a file cannot be read, fails a checksum or does not fit. Nothing is
             changed. If nothing is at `path`, the error is also a `FileNotFoundError`.
 
-    Example:
+    Examples:
         >>> def build(seed):
         ...     return nn.Linear(2, 3, key=jax.random.key(seed))
         >>> om.save("model.safetensors", build(0))

@@ -42,7 +42,7 @@ def save(
     Raises:
         CheckpointError: If an array cannot be stored, or the file cannot be written.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.save("model.safetensors", model, metadata={"data": "digits"})
         >>> from safetensors import safe_open

@@ -37,7 +37,7 @@ class MovingAverage(Module):
         average: The averages, by the model's paths.
         step: The number of updates so far.
 
-    Example:
+    Examples:
         >>> model = om.Shared(0.0)
         >>> average = om.MovingAverage(model, decay=0.5)
         >>> for model.value in jnp.array([3.0, 6.0]):
@@ -86,7 +86,7 @@ class MovingAverage(Module):
         Args:
             model: The model that this average was made for, or one of the same structure.
 
-        Example:
+        Examples:
             >>> average = om.MovingAverage(om.Shared(0.0))
             >>> average.update(om.Shared(2.0))
             >>> print(average.average["value"])
@@ -112,7 +112,7 @@ class MovingAverage(Module):
         Args:
             model: As for `update`. It is not changed.
 
-        Example:
+        Examples:
             >>> average = om.MovingAverage(om.Shared(1.0))
             >>> print(average.averaged(om.Shared(5.0)).value)
             1.0

@@ -26,7 +26,7 @@ def cast(obj: T, dtype: DTypeLike, filter: Filter = Param) -> T:
         filter: Which arrays to convert; see `om.state`. One that matches nothing raises. Frozen
             parameters are not `om.Param`; `(om.Param, om.Frozen)` takes them too.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.cast(model, jnp.bfloat16, "weight")
         Linear(weight=Param(bfloat16[2, 3]), bias=Param(float32[3]))

@@ -21,7 +21,7 @@ def mask(model: Any, filter: Filter, *, wrt: Filter = Param) -> dict[str, bool]:
         filter: Which arrays are `True`; see `om.state`.
         wrt: The optimizer's `wrt`, since optax needs an entry for exactly the arrays it trains.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> decayed = om.mask(model, om.Not("*bias"))
         >>> decayed

@@ -21,7 +21,7 @@ class Mean(Module):
         total: The weighted sum of the values.
         count: The sum of the weights.
 
-    Example:
+    Examples:
         >>> mean = om.metrics.Mean()
         >>> mean.update(jnp.array([1.0, 2.0]))
         >>> mean.update(6.0)
@@ -58,7 +58,7 @@ class Mean(Module):
             axis_name: An axis of `filter_vmap` or `filter_shard_map`, or a tuple of them, whose
                 lanes all add to this one metric.
 
-        Example:
+        Examples:
             >>> mean = om.metrics.Mean()
             >>> mean.update(jnp.array([1.0, 9.0]), weights=jnp.array([True, False]))
             >>> print(mean.compute())
@@ -87,7 +87,7 @@ class Mean(Module):
     def compute(self) -> Float[Array, "*replicas"]:
         """The mean so far, or NaN if nothing has been added.
 
-        Example:
+        Examples:
             >>> print(om.metrics.Mean().compute())
             nan
         """
@@ -96,7 +96,7 @@ class Mean(Module):
     def reset(self) -> None:
         """Forget every value.
 
-        Example:
+        Examples:
             >>> mean = om.metrics.Mean()
             >>> mean.update(2.0)
             >>> mean.reset()
@@ -117,7 +117,7 @@ def _add(total: Any, rest: Any, value: Any) -> tuple[Any, Any]:
 class Accuracy(Mean):
     """The share of examples whose largest logit is at their label.
 
-    Example:
+    Examples:
         >>> accuracy = om.metrics.Accuracy()
         >>> accuracy.update(jnp.array([[2.0, 1.0], [3.0, 1.0]]), jnp.array([0, 1]))
         >>> print(accuracy.compute())
@@ -141,7 +141,7 @@ class Accuracy(Mean):
             weights: As for `Mean.update`, one for each label.
             axis_name: As for `Mean.update`.
 
-        Example:
+        Examples:
             >>> accuracy, labels = om.metrics.Accuracy(), jnp.array([0, -100])
             >>> accuracy.update(jnp.eye(2), labels, weights=labels != -100)
             >>> print(accuracy.compute())
@@ -167,7 +167,7 @@ class Collection(Module):
     Args:
         **metrics: Modules with the methods `update`, `compute` and `reset`.
 
-    Example:
+    Examples:
         >>> metrics = om.metrics.Collection(loss=om.metrics.Mean())
         >>> metrics.update(loss=2.0)
         >>> print(metrics["loss"].compute())
@@ -208,7 +208,7 @@ class Collection(Module):
             axis_name: Likewise.
             **inputs: What to give each metric. A tuple holds several positional arguments.
 
-        Example:
+        Examples:
             >>> metrics = om.metrics.Collection(accuracy=om.metrics.Accuracy())
             >>> metrics.update(accuracy=(jnp.eye(2), jnp.array([0, 0])))
             >>> print(metrics.compute()["accuracy"])
@@ -232,7 +232,7 @@ class Collection(Module):
     def compute(self) -> dict[str, Any]:
         """Each metric's value, by name.
 
-        Example:
+        Examples:
             >>> list(om.metrics.Collection(loss=om.metrics.Mean()).compute())
             ['loss']
         """
@@ -241,7 +241,7 @@ class Collection(Module):
     def reset(self) -> None:
         """Reset every metric.
 
-        Example:
+        Examples:
             >>> metrics = om.metrics.Collection(loss=om.metrics.Mean())
             >>> metrics.update(loss=2.0)
             >>> metrics.reset()

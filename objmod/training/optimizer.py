@@ -41,7 +41,7 @@ class Optimizer(Module):
         state: optax's state as a flat dict by path, such as `"0.mu.layers.0.weight"`. An entry
             may be assigned an array or a number.
 
-    Example:
+    Examples:
         >>> model = om.Shared(3.0)
         >>> optimizer = om.Optimizer(model, optax.inject_hyperparams(optax.sgd)(0.5))
         >>> optimizer.state["hyperparams.learning_rate"] = 0.25
@@ -80,7 +80,7 @@ class Optimizer(Module):
                 gradients as JAX gives them: they are conjugated here.
             **extra: Passed to the transformation's `update`. Gradient modules become dicts.
 
-        Example:
+        Examples:
             >>> model = om.Shared(3.0)
             >>> om.Optimizer(model, optax.sgd(0.5)).update(model, {"value": jnp.array(2.0)})
             >>> print(model.value)
@@ -128,7 +128,7 @@ class Optimizer(Module):
                 has already are left alone, unless there are no others: then they start afresh.
             tx: Their transformation. By default it is the first one, with its present settings.
 
-        Example:
+        Examples:
             >>> model = om.freeze(nn.Linear(2, 3, key=jax.random.key(0)), "weight")
             >>> optimizer = om.Optimizer(model, optax.sgd(0.1, momentum=0.9))
             >>> optimizer.add(om.unfreeze(model), "weight")
@@ -172,7 +172,7 @@ class Optimizer(Module):
     def optax_state(self) -> Any:
         """The state in optax's own structure, to read or assign. After `add`, a tuple of them.
 
-        Example:
+        Examples:
             >>> optimizer = om.Optimizer(om.Shared(3.0), optax.inject_hyperparams(optax.sgd)(0.5))
             >>> optimizer.optax_state = optax.tree.set(optimizer.optax_state, learning_rate=0.25)
             >>> print(optimizer.optax_state.hyperparams["learning_rate"])

@@ -38,7 +38,7 @@ def filter_eval_shape(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         *args: Its arguments, in which a `jax.ShapeDtypeStruct` may stand for an array.
         **kwargs: Its keyword arguments.
 
-    Example:
+    Examples:
         >>> model = om.filter_eval_shape(nn.Linear, 1000, 1000, key=jax.random.key(0))
         >>> model.weight
         ShapeDtypeStruct(shape=(1000, 1000), dtype=float32)
@@ -90,7 +90,7 @@ def filter_make_jaxpr(
         axis_env: Pairs of a name and a size, for the axes that collectives use.
         return_shape: Give a pair, whose second part is what `filter_eval_shape` would give.
 
-    Example:
+    Examples:
         >>> gain = om.Shared(2.0)
         >>> om.filter_make_jaxpr(lambda x: gain.value * x)(jnp.ones(3))
         { lambda ; a:f32[3] b:f32[]. let c:f32[3] = mul b a in (c,) }

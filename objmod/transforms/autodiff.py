@@ -212,7 +212,7 @@ def filter_grad(
         wrt: Which arrays of those arguments to differentiate. An argument that is itself an
             array or a float always is.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> print(om.filter_grad(cube)(om.Shared(2.0)).value)
@@ -261,7 +261,7 @@ def filter_value_and_grad(
         allow_int: Give an integer argument a gradient of dtype `jax.float0`, and not an error.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> value, gradient = om.filter_value_and_grad(cube)(om.Shared(2.0))
@@ -302,7 +302,7 @@ def filter_jacfwd(
         holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> print(om.filter_jacfwd(cube)(om.Shared(jnp.ones(2))).value)
@@ -351,7 +351,7 @@ def filter_jacrev(
         allow_int: Give an integer argument a gradient of dtype `jax.float0`, and not an error.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> print(om.filter_jacrev(cube)(om.Shared(jnp.ones(2))).value)
@@ -392,7 +392,7 @@ def filter_hessian(
         holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
         wrt: Which arrays of those arguments to differentiate, as for `om.filter_grad`.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> print(om.filter_hessian(cube)(om.Shared(3.0)).value.value)
@@ -431,7 +431,7 @@ def filter_vjp(
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
         wrt: Which arrays of the arguments to differentiate, as for `om.filter_grad`.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> output, pullback = om.filter_vjp(cube, om.Shared(2.0))
@@ -466,7 +466,7 @@ def filter_jvp(
         tangents: A tuple with a tangent for each.
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
 
-    Example:
+    Examples:
         >>> def cube(gain):
         ...     return gain.value**3
         >>> print(*om.filter_jvp(cube, (om.Shared(2.0),), (om.Shared(1.0),)))

@@ -133,7 +133,7 @@ def filter_cond(
         *operands: The arguments of either.
         operand: A single argument, by JAX's older name for it.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> def bump(x):
         ...     count.value += 1
@@ -160,7 +160,7 @@ def filter_switch(
         *operands: The arguments of the chosen one.
         operand: A single argument, by JAX's older name for it.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> def bump(x):
         ...     count.value += 1

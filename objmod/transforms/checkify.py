@@ -36,7 +36,7 @@ def filter_checkify(fn: Any = None, errors: Set[Any] = checkify.user_checks) -> 
         fn: The function to check.
         errors: Which checks to make, such as `checkify.user_checks | checkify.index_checks`.
 
-    Example:
+    Examples:
         >>> from jax.experimental import checkify
         >>> stock = om.Shared(1)
         >>> def take(count):

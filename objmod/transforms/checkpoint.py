@@ -50,7 +50,7 @@ def filter_checkpoint(
         policy: Which intermediates to store instead, from `jax.checkpoint_policies`.
         prevent_cse: Keep the compiler from merging the two runs. It is not needed inside a scan.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> @om.filter_checkpoint
         ... def square(x):

@@ -204,7 +204,7 @@ def filter_custom_vjp(fn: Callable[P, R]) -> CustomVJP[P, R]:
     Args:
         fn: A function whose arguments can all be given by position.
 
-    Example:
+    Examples:
         >>> read = om.filter_custom_vjp(lambda gain: gain.value)
         >>> read.defvjp(lambda gain: (gain.value, None), lambda _, g: (om.Shared(-g),))
         >>> print(om.filter_grad(read)(om.Shared(2.0)).value)
@@ -223,7 +223,7 @@ def filter_custom_jvp(fn: Callable[P, R]) -> CustomJVP[P, R]:
     Args:
         fn: A function whose arguments can all be given by position.
 
-    Example:
+    Examples:
         >>> rounded = om.filter_custom_jvp(lambda gain: jnp.round(gain.value))
         >>> @rounded.defjvp
         ... def straight_through(primals, tangents):

@@ -59,7 +59,7 @@ class Lazy(Module):
     Attributes:
         layer: The built module, or `None`. Once it is built, `build` and `key` are `None`.
 
-    Example:
+    Examples:
         >>> def build(x, key):
         ...     return nn.Linear(x.shape[-1], 2 * x.shape[-1], key=key)
         >>> layer = om.materialize(nn.Lazy(build, key=jax.random.key(0)), jnp.ones(3))
@@ -122,7 +122,7 @@ def materialize(fn: F, /, *example_inputs: Any, **options: Any) -> F:
         *example_inputs: Its arguments. Only the shapes and dtypes of arrays matter.
         **options: Its keyword arguments.
 
-    Example:
+    Examples:
         >>> model = om.materialize(nn.LazyLinear(3, key=jax.random.key(0)), jnp.ones(5))
         >>> model.layer.weight.shape
         (5, 3)

@@ -194,7 +194,7 @@ def filter_scan(
         axes: Which arrays of `xs` are sliced (0), and which all the steps share (`None`), as in
             `om.Axes({om.Rng: None, ...: 0})`. Writes to shared arrays pass from step to step.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> def step(total, x):
         ...     count.value += 1
@@ -303,7 +303,7 @@ def filter_while_loop(
         max_steps: Stop after this many steps, without asking `cond_fn` again. The loop then has a
             reverse derivative, which stores this many carries.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> def bump(x):
         ...     count.value += 1
@@ -408,7 +408,7 @@ def filter_fori_loop(
         unroll: How many steps to compile as one iteration, or `True` for all. It needs bounds that
             are not traced.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> def add(index, carry):
         ...     count.value += index

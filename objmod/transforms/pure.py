@@ -64,7 +64,7 @@ def pure(module: T, *, writes: Literal["raise", "discard"] = "raise") -> Snapsho
         writes: Whether any other write in a call should "raise", or the call should "discard" it
             when it ends. A `BatchNorm` in training mode then uses the batch's statistics.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> snapshot = om.pure(model)
         >>> jax.jit(lambda f, x: f(x))(snapshot, jnp.ones(2)).shape

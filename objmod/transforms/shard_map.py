@@ -252,7 +252,7 @@ def filter_shard_map(
         rng: Whether a replicated `Rng` gives each device along the mesh axes in `in_specs` its
             own keys ("split"), or all the "same".
 
-    Example:
+    Examples:
         >>> gain = om.Shared(2.0)
         >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
         >>> @om.filter_shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P())

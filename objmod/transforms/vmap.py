@@ -128,7 +128,7 @@ def filter_vmap(
         spmd_axis_name: As for `jax.vmap`: the mesh axis that the lanes are divided along.
         rng: Whether an unmapped `Rng` gives each lane its own keys ("split") or all the "same".
 
-    Example:
+    Examples:
         >>> keys = jax.random.split(jax.random.key(0), 4)
         >>> ensemble = om.filter_vmap(lambda key: nn.Linear(2, 3, key=key))(keys)
         >>> om.filter_vmap(lambda model: model(jnp.ones(2)))(ensemble).shape

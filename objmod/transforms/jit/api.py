@@ -166,7 +166,7 @@ def filter_jit(
         inline: As for `jax.jit`: merge the call into an enclosing trace.
         compiler_options: As for `jax.jit`: a dict of XLA's options.
 
-    Example:
+    Examples:
         >>> count = om.Shared(0)
         >>> @om.filter_jit
         ... def add(amount):
