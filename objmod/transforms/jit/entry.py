@@ -4,6 +4,7 @@ A call's modules and arrays are numbered: those of the arguments first, then tho
 that the trace captured. An entry refers to them by number, so it keeps none of them alive.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -20,9 +21,9 @@ from objmod.core.graph import Flat, flatten
 from objmod.core.jax_internals import Kept, pruned, replay_whole
 from objmod.core.node import Node
 from objmod.core.routes import Reach, Walk
-from objmod.core.scope import replaying
+from objmod.core.scope import local, replaying
 from objmod.core.slots import Slot
-from objmod.core.tree import Branch, Skeleton, would_wrap
+from objmod.core.tree import ARRAY, Branch, Skeleton, would_wrap
 from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.staging import StagedCall
 from objmod.transforms.jit.interrupts import uninterrupted
@@ -132,6 +133,8 @@ class Entry:
         module_numbers = {id(module): number for number, module in enumerate(call.modules)}
         self.outcome = staged.outcome.map_modules(lambda module: module_numbers[id(module)])
         self.output_count = len(staged.out_types)
+        is_array_alone = self.output_count == 1 and self.outcome.result_skeleton is ARRAY
+        self._only_gives_an_array = is_array_alone and not self.outcome.patched
         self.is_reusable = not any(isinstance(x, jax.core.Tracer) for x in staged.constants)
 
         old_types = dict(zip(self.inputs, staged.in_types, strict=False))
@@ -208,8 +211,10 @@ class Entry:
         self._refuse_wrapping(call.arguments)
 
         def run_and_commit() -> Any:
-            with replaying():
+            with contextlib.nullcontext() if local.scope is None else replaying():
                 outputs = self.apply(self.jitted(donate), arrays, is_checked)
+            if self._only_gives_an_array:
+                return outputs[0]
             return self.outcome.map_modules(call.modules.__getitem__).commit(outputs)
 
         if not (donate and self.overwritten):

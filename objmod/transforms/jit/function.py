@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, flatten, flatten_unchecked
+from objmod.core.graph import Flat, flatten_unchecked
 from objmod.core.jax_internals import kept_by
 from objmod.core.node import Node
 from objmod.core.outlines import outline
@@ -61,7 +61,8 @@ class Function:
         return fn(*args, **kwargs)
 
     def flatten(self, args: Any, kwargs: Any) -> Flat:
-        return flatten((self.held, args, kwargs), allow_hidden=True)
+        """`prepare` looks for escaped tracers. `repeat`, like a plan, leaves that to JAX."""
+        return flatten_unchecked((self.held, args, kwargs))
 
     def repeat(self, arguments: Flat, donate: bool) -> Any:
         """The result of the latest entry, or `MISS`. As in a plan, JAX checks the arrays' types."""
@@ -71,11 +72,12 @@ class Function:
             and shapes == shapes_of(arguments)
             and (call := entry.match(self.roots, arguments))
         ):
-            with contextlib.suppress(Unchecked):
+            with contextlib.suppress(Unchecked, jax.errors.UnexpectedTracerError):
                 return entry.run(call, donate, is_checked=False)
         return MISS
 
     def prepare(self, arguments: Flat, args: Any, kwargs: Any) -> tuple[Entry, Call]:
+        arguments.refuse_escaped()
         found = _fingerprint(arguments)
         for entry in self.cache.get(found):
             if call := entry.match(self.roots, arguments):
@@ -106,7 +108,7 @@ class Function:
         variables = Variables(self.functions)
 
         # Flattened anew, since the body may have edited what a static function closes over.
-        arguments = flatten_unchecked((self.held, args, kwargs))
+        arguments = self.flatten(args, kwargs)
         own_guards = variables.guards(shared.written)
         entry = Entry(self.name, staged, arguments, self.roots, own_guards, kept, shared.vacancies)
         call = entry.call_with(self.roots, arguments)

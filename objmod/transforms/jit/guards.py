@@ -13,7 +13,16 @@ import jax
 
 from objmod.core.jax_internals import TYPE_ATTRIBUTE
 from objmod.core.node import MARKS, Node
-from objmod.core.routes import UNBOUND, Reach, Walk, read_global, read_item
+from objmod.core.routes import (
+    UNBOUND,
+    Reach,
+    Walk,
+    read_attribute,
+    read_cell,
+    read_global,
+    read_item,
+    read_keys,
+)
 from objmod.core.scope import marks_written
 from objmod.core.slots import Slot
 from objmod.core.static import ATOMS, STORED, Identity, cell_value, changeable_within, fingerprint
@@ -40,6 +49,18 @@ _INLINED: dict[Any, str] = {
     (read_global, FunctionType): "{holder}.__globals__.get({key}, {unbound})",
     (read_item, dict): "{holder}.get({key}, {unbound})",
 }
+for _sequence in (tuple, list):
+    _INLINED[read_item, _sequence] = "{holder}[{key}] if {key} < len({holder}) else {unbound}"
+    _INLINED[read_keys, _sequence] = "len({holder})"
+
+
+def _reading(read: Any, holder: Any, key: Any) -> str:
+    """The code for `read(holder, key)`."""
+    if read is read_cell:
+        return f"{{cell_value}}({{holder}}.__closure__[{holder.__code__.co_freevars.index(key)}])"
+    if read is read_attribute and type(holder).__dictoffset__ and not isinstance(holder, Node):
+        return "{holder}.__dict__.get({key}, {unbound})"
+    return _INLINED.get((read, type(holder)), "{read}({holder}, {key})")
 
 
 def _is_weak(value: Any) -> bool:
@@ -136,8 +157,9 @@ class Guards:
             elif holder is None:
                 self.checks.append(f"{variable} = {name(value)}")
             else:
-                code = _INLINED.get((read, type(values[holder])), "{read}({holder}, {key})")
-                names = {"read": name(read), "key": name(key), "unbound": name(UNBOUND)}
+                code = _reading(read, values[holder], key)
+                names = {"read": read, "key": key, "unbound": UNBOUND, "cell_value": cell_value}
+                names = {word: name(x) for word, x in names.items()}
                 self.checks.append(f"{variable} = {code.format(holder=variables[holder], **names)}")
             differs = f"{name(measure)}({variable}) != {name(expected)}"
             if type(expected) is Identity:

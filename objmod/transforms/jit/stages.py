@@ -40,6 +40,7 @@ class _Made:
     def match(self, args: Any, kwargs: Any) -> Call:
         function, entry = self.function, self.entry
         arguments = function.flatten(args, kwargs)
+        arguments.refuse_escaped()
         is_alike = structure_and_types(arguments) == self.signature
         is_edited = function.is_edited and function.is_edited()
         if is_alike and not is_edited and (call := entry.match(function.roots, arguments)):
