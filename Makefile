@@ -8,6 +8,11 @@ INSTALLER ?= $(BIN)/python -m pip install
 run: $(VENV)/has-examples
 	$(BIN)/python examples/neural_ode_ensemble.py
 
+# Most of the tests' time is compilation, and a hit in this cache still counts as one in the tests
+# that count them.
+test test-pytorch test-flax: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+test test-pytorch test-flax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
 

@@ -63,7 +63,8 @@ def main() -> None:
         report(name, ratios(baseline, {name: ours[name]})[1][name], target)
     print("10,000 arrays, against 1,000")
     for name, baseline in ours.items():
-        report(name, ratios(baseline, {name: larger[name]}, rounds=21, seconds=0.05)[1][name], 14)
+        rounds = 7 if name == "tracing" else 21  # a trace of the larger model takes seconds
+        report(name, ratios(baseline, {name: larger[name]}, rounds, seconds=0.05)[1][name], 14)
     print("10 times as many")
     for shape, (build, count) in SHAPES.items():
         small, large = (build(n, jnp.ones(())) for n in (count, 10 * count))

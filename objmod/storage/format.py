@@ -253,8 +253,9 @@ def _check_version(file: BinaryIO, version: str) -> None:
 
 
 def _table(metadata: Mapping[str, str], field: str) -> dict[str, str]:
-    table = json.loads(metadata.get(field, "{}"))
-    if not isinstance(table, dict) or not all(isinstance(text, str) for text in table.values()):
+    text = metadata.get(field, "{}")
+    table = json.loads(text) if text.lstrip().startswith("{") else None  # lists nest without end
+    if not isinstance(table, dict) or not all(isinstance(x, str) for x in table.values()):
         raise ValueError(f"{field} is not a JSON object of strings")
     return table
 
