@@ -26,6 +26,7 @@ UNBOUND = object()
 CONTAINERS = tuple, list, dict, deque, set
 
 _MOST_ITEMS = 1000
+_NEAR = 1000  # links, after which `Reach.ANY` enters no more of other people's code
 _DEAD_ENDS = (
     *(type(None), int, float, complex, str, bytes, enum.Enum, np.ndarray, np.generic, np.dtype),
     *(jax.Array, jax.core.Tracer, CodeType, FrameType, GeneratorType),
@@ -46,7 +47,7 @@ class Reach(enum.Enum):
     OWN = "The variables of the roots, which are functions, and the containers in those."
     READ = "All that the user's code names, but for what it writes to. Modules are not entered."
     NAMED = "All that the user's code names, and the fields of modules."
-    ANY = "Every attribute, named or not, and the roots' own packages if they are installed."
+    ANY = "Every attribute, named or not, the roots' own packages, and the nearest of other ones."
     INSTALLED = "As ANY, with every installed package. That can take seconds."
 
 
@@ -236,7 +237,8 @@ class Walk:
     def _is_users(self, module_name: Any) -> bool:
         if type(module_name) is not str:
             return False
-        if self._reach is Reach.INSTALLED or module_name.partition(".")[0] in self._packages:
+        is_near = self._reach is Reach.INSTALLED or (self._is_wide and len(self.links) < _NEAR)
+        if is_near or module_name.partition(".")[0] in self._packages:
             return not is_library(module_name)
         return not is_installed(module_name)
 

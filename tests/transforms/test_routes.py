@@ -296,27 +296,29 @@ def install(monkeypatch):
     return install
 
 
-def test_an_installed_package_is_not_searched_if_the_code_names_every_module(install):
+def test_an_installed_package_is_not_searched_far_if_the_code_names_every_module(install):
     def work(size):
-        helpers = "".join(f"def f{n}(): return f{n + 1}\n" for n in range(size))
+        helpers = "".join(f"def f{n}(): return f{2 * n + 1}, f{2 * n + 2}\n" for n in range(size))
         package, model = install(f"plotting{size}", helpers), Gain()
         return len(files_run(lambda: om.filter_jit(lambda: model.w + callable(package.f0)).lower()))
 
     work(10)
-    assert work(500) < 1.1 * work(20)
+    assert work(6000) < 1.1 * work(1500)
 
 
 def test_a_route_through_an_installed_package_is_guarded(install):
-    registry, first = install("registry", "def current(): return model"), Gain(2)
+    registry, first = install("catalogue", "def current(): return model"), Gain(2)
     registry.model, jitted = first, om.filter_jit(lambda: registry.current().w)
     assert answers(jitted) == [2] * 3
     registry.model = Gain(5)
     assert answers(jitted) == [5] * 3
 
 
-def test_an_installed_function_tells_its_argument_from_its_helpers_global(install):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_installed_function_tells_its_argument_from_its_helpers_global(install, is_wrapped):
     source = "def helper(): return teacher\ndef total(model): return model.w + helper().w"
     project = install("project", source)
-    project.teacher, jitted = Gain(2), om.filter_jit(project.total)
+    total = (lambda model: project.total(model)) if is_wrapped else project.total
+    project.teacher, jitted = Gain(2), om.filter_jit(total)
     assert answers(jitted, project.teacher) == [4] * 3
     assert answers(jitted, Gain(5)) == [7] * 3

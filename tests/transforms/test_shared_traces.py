@@ -280,3 +280,60 @@ def test_a_stream_of_new_models_gets_no_plans_until_one_stays():
 def test_donate_is_true_or_false(donate):
     with refused(ValueError, "donate=True or donate=False", repr(donate)):
         om.filter_jit(scaled, donate=donate)
+
+
+def _reader_of_array(size):
+    array = np.zeros(size)
+    return lambda: lambda x: x * array[0], array.fill
+
+
+def _reader_of_data_set():
+    data = [0] * 5000
+    return lambda: lambda x: x * data[0], lambda n: data.__setitem__(0, n)
+
+
+def _reader_of_iterator():
+    numbers = iter([1, 2, 3])
+    return lambda: lambda x: x * next(numbers), lambda _: None
+
+
+def _reader_of_computed_name():
+    config, index = types.SimpleNamespace(), 1
+    return lambda: lambda x: x * getattr(config, f"r{index}"), lambda n: setattr(config, "r1", n)
+
+
+READERS = {
+    "a small array": functools.partial(_reader_of_array, 2),
+    "a large array": functools.partial(_reader_of_array, 5000),
+    "a data set": _reader_of_data_set,
+    "an iterator": _reader_of_iterator,
+    "a computed name": _reader_of_computed_name,
+}
+
+
+@pytest.mark.parametrize("hold", [nn.Sequential, lambda fn: fn], ids=["in a field", "argument"])
+@pytest.mark.parametrize("name", READERS)
+def test_a_new_function_sees_state_that_was_edited_in_place(name, hold):
+    (new_function, edit), apply = READERS[name](), om.filter_jit(lambda fn, x: fn(x))
+    held, found = [], []
+    for number in (1, 2, 3):
+        edit(number)
+        held.append(hold(new_function()))
+        found += [apply(held[-1], f32(1)) for _ in range(3)]
+    assert found == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+
+
+def test_models_that_name_a_small_numpy_array_share_a_trace_until_it_is_edited():
+    (new_function, edit), traces = _reader_of_array(2), []
+    apply = om.filter_jit(lambda model, x: (traces.append(1), model(x))[1])
+    models = [nn.Sequential(new_function()) for _ in range(3)]
+    assert [apply(model, f32(1)) for model in models * 2] == [0] * 6 and len(traces) == 1
+    edit(5)
+    assert [apply(model, f32(1)) for model in models] == [5] * 3 and len(traces) == 2
+
+
+def test_the_recompile_warning_names_the_state_that_keeps_functions_apart():
+    (new_function, _), apply = _reader_of_array(5000), om.filter_jit(lambda fn, x: fn(x))
+    with pytest.warns(om.RecompileWarning, match="a function that names array"):
+        for function in [new_function() for _ in range(12)]:
+            apply(function, f32(1))

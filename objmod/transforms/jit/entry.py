@@ -27,7 +27,7 @@ from objmod.core.tree import ARRAY, Branch, Skeleton, would_wrap
 from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.staging import StagedCall
 from objmod.transforms.jit.interrupts import uninterrupted
-from objmod.transforms.jit.routes import Guard, Routes, hold, ties
+from objmod.transforms.jit.routes import Guard, Routes, hold, ties, unshared
 
 
 class Unchecked(Exception):
@@ -113,13 +113,13 @@ class Entry:
 
         # A child needs no route of its own, so no data set need be searched for one.
         sought = set(map(id, captured)) - _children(flat)
-        routes = Routes(call.roots, len(own) + len(self._code), given | used.keys(), sought)
+        first_static = len(own) + len(self._code)
+        routes = Routes(call.roots, first_static, given | used.keys(), sought)
         for_later = [*kept.callbacks, *kept.rules, *staged.outcome.graph.statics]
         held = Walk(for_later, Reach.NAMED)
         self.variables = variables
-        self.guards = [
-            x for x in (*routes.guards(vacancies, held), ties(call.roots, for_later)) if x
-        ]
+        on_statics = ties(call.roots, for_later) + unshared(call.roots, first_static)
+        self.guards = [x for x in (*routes.guards(vacancies, held), on_statics) if x]
         self.settings = routes.settings()
         self._reachable = {n: weakref.ref(m) for n, m in (routes.reachable | held.modules).items()}
         self._pins = self._pins_of(call)

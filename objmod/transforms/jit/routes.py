@@ -26,7 +26,14 @@ from objmod.core.routes import (
     read_keys,
     read_slot,
 )
-from objmod.core.static import ATOMS, Identity, is_users_function, mutable_parts, surface
+from objmod.core.static import (
+    ATOMS,
+    Identity,
+    is_users_function,
+    mutable_parts,
+    surface,
+    unseen_state,
+)
 from objmod.core.tree import is_array, open_container
 
 Measure = Callable[[Any], Hashable]
@@ -54,7 +61,7 @@ def hold(guards: Sequence[Guard], roots: Sequence[Any]) -> bool:
 
 def outline_of(*guards: Sequence[Guard]) -> Outline:
     named = [guard for part in guards for guard in part if guard.path]
-    return {f"the variable {x.path}": (x.expected, x.description) for x in named}
+    return {x.path: (x.expected, x.description) for x in named}
 
 
 def exact(value: Any) -> Hashable:
@@ -96,7 +103,7 @@ def _guards(walk: Walk, measures: dict[int, Measure]) -> list[Guard]:
             shown = walk.links[holder or 0].value if read is read_keys else value
             is_plain = type(shown) in ATOMS or type(shown) in (float, list, dict) or is_array(shown)
             words = describe(shown) if is_plain else type(shown).__name__
-            guard = guard._replace(path=walk.path(index), description=words)
+            guard = guard._replace(path=f"the variable {walk.path(index)}", description=words)
         guards.append(guard)
     return guards
 
@@ -168,7 +175,7 @@ class Routes:
 
     Functions among the roots from `first_static` on may give way to others that are built alike.
     Data sets are searched only if they seem to hold modules, or one of `sought` is not found.
-    Other people's packages are searched only if the user's code names no route to one of those.
+    Other people's packages are searched in full only if the user's code names no route to one.
     """
 
     def __init__(self, roots: list[Any], first_static: int, used: set[int], sought: set[int]):
@@ -236,6 +243,25 @@ def _may_hold_modules(data: list[Any]) -> bool:
     by_class = [dict(zip(map(type, items_of(x)), items_of(x), strict=True)) for x in data]
     samples = [item for found in by_class for item in found.values()]
     return bool(Walk(samples, Reach.NAMED).modules)
+
+
+def unshared(roots: Sequence[Any], first_static: int) -> list[Guard]:
+    """Guards that keep a trace from functions that only look alike, as JAX would."""
+    found = [(n, x, unseen_state(x)) for n, x in enumerate(roots) if n >= first_static]
+    return [
+        Guard(
+            None,
+            read_item,
+            n,
+            Identity,
+            Identity(x),
+            None,
+            f"a function that names {name}",
+            repr(x),
+        )
+        for n, x, name in found
+        if name is not None
+    ]
 
 
 def ties(roots: Sequence[Any], kept: list[Any]) -> list[Guard]:

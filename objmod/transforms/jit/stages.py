@@ -62,7 +62,7 @@ class _Made:
         for guards in (entry.variables, *entry.guards) if not found else [entry.variables]:
             failed = (x for end, x in enumerate(guards, 1) if not hold(guards[:end], call.roots))
             if (guard := next(failed, None)) and guard.path:
-                return f"the variable {guard.path} has changed"
+                return f"{guard.path} has changed"
         return "something that it names or holds has changed"
 
 
