@@ -135,6 +135,13 @@ def is_function(value: Any) -> bool:
     return cls is FunctionType or (is_ours and isinstance(value, FunctionType))
 
 
+def _origin(namespace: Any) -> Any:
+    """The name of the Python module that a class, or a Python module, comes from."""
+    return _attributes(namespace).get(
+        "__module__" if issubclass(type(namespace), type) else "__name__"
+    )
+
+
 def _package_of(root: Any) -> str:
     code = root if is_function(root) or issubclass(type(root), type) else type(root)
     return str(code.__module__).partition(".")[0]
@@ -227,8 +234,7 @@ class Walk:
         elif issubclass(cls, weakref.ref | ContextVar):
             self._add(index, _read_target, [None])
         elif issubclass(cls, type | ModuleType):
-            origin = "__module__" if issubclass(cls, type) else "__name__"
-            if self._is_users(_attributes(value).get(origin)):
+            if self._is_users(_origin(value)):
                 self._holders.append(index)
                 self._add(index, getattr, ["__bases__"] if issubclass(cls, type) else [])
         else:
@@ -299,6 +305,8 @@ class Walk:
     def _add_attributes(self, index: int) -> None:
         holder = self.links[index].value
         cls, own = type(holder), _attributes(holder)
+        if issubclass(cls, type | ModuleType) and not self._is_users(_origin(holder)):
+            return  # the walk has gone too far for it since
         is_any = self._is_wide and not issubclass(cls, ModuleType)
 
         def is_wanted(name: Any, value: Any) -> bool:

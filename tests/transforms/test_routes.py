@@ -299,10 +299,10 @@ def install(monkeypatch):
 def test_an_installed_package_is_not_searched_far_if_the_code_names_every_module(install):
     def work(size):
         helpers = "".join(f"def f{n}(): return f{2 * n + 1}, f{2 * n + 2}\n" for n in range(size))
-        package, model = install(f"plotting{size}", helpers), Gain()
-        return len(files_run(lambda: om.filter_jit(lambda: model.w + callable(package.f0)).lower()))
+        plot, model = install(f"plotting{size}", helpers).f0, Gain()
+        return len(files_run(lambda: om.filter_jit(lambda: model.w + callable(plot)).lower()))
 
-    work(10)
+    work(1500)  # the names in each code object are read once
     assert work(6000) < 1.1 * work(1500)
 
 
