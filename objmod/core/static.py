@@ -10,7 +10,7 @@ import functools
 import logging
 import numbers
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,8 +22,7 @@ from objmod.core.node import Marks, Node
 from objmod.core.routes import CONTAINERS, UNBOUND, Reach, Walk, is_data, is_function, read_keys
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, type(...), Marks})
-_MOST_BYTES = 4096  # of a NumPy array whose values count, as they may be edited in place
-_STATEFUL = "os", "random", "time", "numpy.random"
+MOST_BYTES = 4096  # of a NumPy array whose values count, as they may be edited in place
 _CHANGEABLE = (
     "which could change without objmod seeing it. Use a frozen dataclass, a tuple or an "
     "om.Module, or declare the field with om.field(opaque=True)"
@@ -160,7 +159,7 @@ def surface(value: Any) -> Hashable:
         return value.__code__, id(value.__globals__)
     if issubclass(cls := type(value), CONTAINERS):
         return Identity(value) if is_data(value) else cls
-    if cls is np.ndarray and value.nbytes <= _MOST_BYTES:
+    if cls is np.ndarray and value.nbytes <= MOST_BYTES:
         return value.dtype, value.shape, value.tobytes()
     is_wrapper = is_library(cls.__module__) and hasattr(value, "_fn")  # a transform of ours
     if is_wrapper or isinstance(value, MethodType | functools.partial):
@@ -175,25 +174,6 @@ def _surroundings(function: Any) -> Hashable:
         (holder, key, value if read is read_keys else surface(value), walk.first.get(id(value)))
         for holder, read, key, value in walk.links
     )
-
-
-def unseen_state(value: Any) -> str | None:
-    """What the user's functions in `value` name that may change while its fingerprint does not."""
-    walk = Walk(filter(is_users_function, parts_within(value)), Reach.READ)
-    for index, (_, _, key, found) in enumerate(walk.links):
-        if issubclass(cls := type(found), ModuleType):
-            is_unseen = found.__name__ in _STATEFUL or (found is np and "random" in walk.names)
-        elif issubclass(cls, np.ndarray):
-            is_unseen = found.nbytes > _MOST_BYTES and found.flags.writeable
-        elif issubclass(cls, CONTAINERS):
-            is_unseen = is_data(found) and not issubclass(cls, tuple)
-        elif found is UNBOUND:
-            is_unseen = key in ("getattr", "vars")  # the walk follows only names that are written
-        else:
-            is_unseen = issubclass(cls, Iterator | np.random.Generator | np.random.RandomState)
-        if is_unseen:
-            return walk.path(index)
-    return None
 
 
 def mutable_parts(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A trace is shared only when that is right, and is then shared; and caches keep nothing alive."""
 
+import dataclasses
 import functools
 import gc
 import types
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 import pytest
 from jax.experimental import io_callback
+from sklearn.preprocessing import StandardScaler
 
 import objmod as om
 from objmod import nn
@@ -302,7 +304,23 @@ def _reader_of_computed_name():
     return lambda: lambda x: x * getattr(config, f"r{index}"), lambda n: setattr(config, "r1", n)
 
 
-READERS = {
+def _reader_of_every_field():
+    @dataclasses.dataclass(eq=False)
+    class Config:
+        first: int
+
+    config = Config(0)
+    return lambda: lambda x: x * dataclasses.astuple(config)[0], config.__init__
+
+
+def _reader_of_another_packages_object():
+    scaler = StandardScaler()
+    return lambda: lambda x: x * scaler.inverse_transform([[0]])[0, 0], lambda n: scaler.fit([[n]])
+
+
+EDITED = {
+    "every field": _reader_of_every_field,
+    "another package's object": _reader_of_another_packages_object,
     "a small array": functools.partial(_reader_of_array, 2),
     "a large array": functools.partial(_reader_of_array, 5000),
     "a data set": _reader_of_data_set,
@@ -312,15 +330,42 @@ READERS = {
 
 
 @pytest.mark.parametrize("hold", [nn.Sequential, lambda fn: fn], ids=["in a field", "argument"])
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", EDITED)
 def test_a_new_function_sees_state_that_was_edited_in_place(name, hold):
-    (new_function, edit), apply = READERS[name](), om.filter_jit(lambda fn, x: fn(x))
+    (new_function, edit), apply = EDITED[name](), om.filter_jit(lambda fn, x: fn(x))
     held, found = [], []
     for number in (1, 2, 3):
         edit(number)
         held.append(hold(new_function()))
         found += [apply(held[-1], f32(1)) for _ in range(3)]
     assert found == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+
+
+@pytest.mark.parametrize("is_model", [False, True], ids=["partial", "model"])
+@pytest.mark.parametrize("name", EDITED)
+def test_a_new_wrapper_of_a_new_callable_sees_it_too(name, is_model):
+    new_function, edit = EDITED[name]()
+    read, found = new_function(), []
+
+    class Reading(om.Module):
+        def __call__(self, x):
+            return read(x)
+
+    held = [Reading() if is_model else functools.partial(read) for _ in range(3)]
+    for number, fn in enumerate(held, 1):
+        edit(number)
+        found.append(om.filter_jit(fn)(X))
+    assert found == [1, 2, 3]
+
+
+def test_new_wrappers_of_one_function_share_a_trace_though_it_names_a_data_set():
+    data, traces = np.ones(5000), []
+
+    def first(x):
+        traces.append(1)
+        return x * data[0]
+
+    assert [om.filter_jit(first)(X) for _ in range(3)] == [1] * 3 and len(traces) == 1
 
 
 def test_models_that_name_a_small_numpy_array_share_a_trace_until_it_is_edited():

@@ -121,6 +121,7 @@ class Entry:
         on_statics = ties(call.roots, for_later) + unshared(call.roots, first_static)
         self.guards = [x for x in (*routes.guards(vacancies, held), on_statics) if x]
         self.settings = routes.settings()
+        self.has_unseen_state = routes.has_unseen_state
         self._reachable = {n: weakref.ref(m) for n, m in (routes.reachable | held.modules).items()}
         self._pins = self._pins_of(call)
         self.has_effects = bool(staged.jaxpr.effects)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any
 
 import jax
@@ -46,6 +47,8 @@ class Function:
         self.held = self.leaves.arrays, self.leaves.modules
         self.roots = [*self.functions, *self.leaves.statics, *code_in([self.skeleton])]
         self.wrapping = self.skeleton, fingerprint(options)
+        parts = (fn.__func__, fn.__self__) if isinstance(fn, MethodType) else (fn,)
+        self.very_wrapping = self.wrapping, *map(Identity, parts)  # equal only for this callable
         self.shared = shared_by(self.functions[0] if self.functions else type(fn))
         self.cache = Cache()
         self.plans = Plans()
@@ -83,7 +86,8 @@ class Function:
             if call := entry.match(self.roots, arguments):
                 return entry, call
         # JAX would trace a new wrapper afresh, so nothing that the code names may have changed.
-        for entry in self.shared.get((self.wrapping, found)):
+        shared = self.shared.get
+        for entry in shared((self.wrapping, found)) + shared((self.very_wrapping, found)):
             if (call := entry.match(self.roots, arguments)) and hold(entry.settings, call.roots):
                 self.cache.add(found, entry)
                 return entry, call
@@ -117,7 +121,8 @@ class Function:
         self._shard(entry, call, args, staged.placements)
         if entry.is_reusable:
             self.cache.add(found := _fingerprint(arguments), entry)
-            shared.add((self.wrapping, found), entry)
+            owner = self.very_wrapping if entry.has_unseen_state else self.wrapping
+            shared.add((owner, found), entry)
         if local.scope is None and entry.is_reusable:
             subject = hash(self.wrapping), *map(Identity, self.leaves.modules)
             shared.note_trace(

@@ -31,10 +31,11 @@ from objmod.core.static import (
     Identity,
     is_users_function,
     mutable_parts,
+    parts_within,
     surface,
-    unseen_state,
 )
 from objmod.core.tree import is_array, open_container
+from objmod.transforms.jit.unseen import unseen_state
 
 Measure = Callable[[Any], Hashable]
 
@@ -217,6 +218,10 @@ class Routes:
     def settings(self) -> list[Guard]:
         return on_all(self._named)
 
+    @property
+    def has_unseen_state(self) -> bool:
+        return unseen_state(self._named) is not None
+
 
 def on_all(walk: Walk) -> list[Guard]:
     """Guards on every link. For one function, they check what its fingerprint covers."""
@@ -247,21 +252,12 @@ def _may_hold_modules(data: list[Any]) -> bool:
 
 def unshared(roots: Sequence[Any], first_static: int) -> list[Guard]:
     """Guards that keep a trace from functions that only look alike, as JAX would."""
-    found = [(n, x, unseen_state(x)) for n, x in enumerate(roots) if n >= first_static]
-    return [
-        Guard(
-            None,
-            read_item,
-            n,
-            Identity,
-            Identity(x),
-            None,
-            f"a function that names {name}",
-            repr(x),
-        )
-        for n, x, name in found
-        if name is not None
-    ]
+    guards = []
+    for index, root in enumerate(roots[first_static:], first_static):
+        if name := unseen_state(Walk(filter(is_users_function, parts_within(root)), Reach.READ)):
+            words = f"a function that names {name}", repr(root)
+            guards.append(Guard(None, read_item, index, Identity, Identity(root), None, *words))
+    return guards
 
 
 def ties(roots: Sequence[Any], kept: list[Any]) -> list[Guard]:
