@@ -22,6 +22,7 @@ class Names(NamedTuple):
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     attributes: frozenset[str]  # strings count too, for `getattr`
+    optional: frozenset[str]  # its strings, if it uses `hasattr` or `getattr`
     rebound: frozenset[str]
     edited: frozenset[str]  # as by `log.append(x)` or `counts["calls"] += 1`
     keys: dict[str, frozenset[str]]  # for each name that is only ever used as in `run["model"]`
@@ -84,10 +85,12 @@ def names_in(code: CodeType) -> Names:
         found = [step.argval for step in steps if step.opname in operations]
         return tuple({name: None for name in found if type(name) is str})
 
+    asks = not {"hasattr", "getattr"}.isdisjoint(used_by("LOAD_GLOBAL"))
     return Names(
         used_by("LOAD_GLOBAL"),
         used_by("IMPORT_NAME"),
         frozenset(used_by(*_ATTRIBUTE_LOADS, "LOAD_CONST")),
+        frozenset(filter(str.isidentifier, used_by("LOAD_CONST") if asks else ())),
         frozenset(used_by(*_STORES)),
         frozenset(edited),
         {name: frozenset(found) for name, found in keys.items() if None not in found},

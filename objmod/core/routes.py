@@ -114,6 +114,10 @@ def _read_target(pointer: Any, _: None) -> Any:
     return pointer.get(None) if type(pointer) is ContextVar else pointer()
 
 
+def _read_element(array: Any, index: int) -> Any:
+    return array.item(index) if index < array.size else UNBOUND
+
+
 def _read_referent(holder: Any, index: int) -> Any:
     return read_item(gc.get_referents(holder), index)
 
@@ -176,6 +180,7 @@ class Walk:
         self._made: set[tuple[int, Any, Any]] = set()
         self._only_keys: dict[int, frozenset[str]] = {}
         self.names: set[str] = set()
+        self._optional: set[str] = set()
         self._holders: list[int] = []
         done = 0
         while done < len(self.links):
@@ -220,7 +225,9 @@ class Walk:
 
     def _visit(self, index: int) -> None:
         value = self.links[index].value
-        if issubclass(cls := type(value), _DEAD_ENDS) or cls is object:
+        cls = type(value)
+        holds_objects = cls is np.ndarray and value.dtype == object and value.size <= _MOST_ITEMS
+        if cls is object or (issubclass(cls, _DEAD_ENDS) and not holds_objects):
             return
         first = self.first.setdefault(id(value), index)
         if issubclass(cls, CONTAINERS):
@@ -231,6 +238,8 @@ class Walk:
             return
         if is_function(value):
             self._add_variables(index)
+        elif holds_objects:
+            self._add(index, _read_element, range(value.size))
         elif issubclass(cls, weakref.ref | ContextVar):
             self._add(index, _read_target, [None])
         elif issubclass(cls, type | ModuleType):
@@ -278,6 +287,7 @@ class Walk:
             self._add(index, _read_import, names.imports)
             self._add(index, getattr, ["__globals__"] if self._scans_globals(names.globals) else [])
             self.names |= names.attributes.difference(written)
+            self._optional |= names.optional.difference(written)
             self._holders += [index] if _attributes(function) else []
 
     def _scans_globals(self, names: tuple[str, ...]) -> bool:
@@ -315,6 +325,8 @@ class Walk:
             return is_any or name in self.names
 
         self._add(index, read_attribute, [n for n, x in list(own.items()) if is_wanted(n, x)])
+        if not issubclass(cls, type | ModuleType | FunctionType):  # one may be added later
+            self._add(index, read_attribute, sorted(self._optional))
         bases = holder.__mro__[1:] if issubclass(cls, type) else cls.__mro__
         for base in [base for base in bases if self._is_users(base.__module__)]:
             for name, value in vars(base).items():

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import gc
 import sys
@@ -9,6 +10,7 @@ import threading
 import types
 
 import jax
+import numpy as np
 import pytest
 
 import objmod as om
@@ -322,3 +324,35 @@ def test_an_installed_function_tells_its_argument_from_its_helpers_global(instal
     project.teacher, jitted = Gain(2), om.filter_jit(total)
     assert answers(jitted, project.teacher) == [4] * 3
     assert answers(jitted, Gain(5)) == [7] * 3
+
+
+def by_an_attribute_that_is_added(old, new):
+    holder = Trainer(old)
+    return lambda: getattr(holder, "best", holder.model), lambda: setattr(holder, "best", new)
+
+
+def by_an_array_of_objects(old, new):
+    grid = np.full((2, 2), old, object)
+    return lambda: grid[1, 0], lambda: grid.__setitem__((1, 0), new)
+
+
+def by_a_chain_map(old, new):
+    models = collections.ChainMap({"other": 1}, {"model": old})
+    return lambda: models["model"], lambda: models.update(model=new)
+
+
+def by_an_enum(old, new):
+    task = enum.Enum("Task", "old new")
+    run = types.SimpleNamespace(task=task.old, heads={task.old: old, task.new: new})
+    return lambda: run.heads[run.task], lambda: setattr(run, "task", task.new)
+
+
+@pytest.mark.parametrize(
+    "route", [by_an_attribute_that_is_added, by_an_array_of_objects, by_a_chain_map, by_an_enum]
+)
+def test_a_module_that_comes_to_hide_another_is_seen(route):
+    get, edit = route(old := Gain(2), Gain(5))
+    jitted = om.filter_jit(lambda: get().w)
+    assert answers(jitted) == [old.w] * 3
+    edit()
+    assert answers(jitted) == [5] * 3

@@ -6,6 +6,7 @@ start from roots that each call supplies, and so keep no module alive.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from enum import Enum
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -196,8 +197,8 @@ class Routes:
         A module may yet be put where there is nothing. `vacancies` collects those paths from all
         of a function's traces, so that no two of them can match one call.
 
-        A flag or a text may choose among modules, as in `self.heads[self.task]`. So may a number,
-        but most numbers are counters, and each new value would be compiled anew.
+        A flag, a text or an enum may choose among modules, as in `self.heads[self.task]`. So may
+        a number, but most numbers are counters, and each new value would be compiled anew.
         """
         walk = self._named
         has_choice = len(walk.modules) > 1
@@ -208,7 +209,7 @@ class Routes:
             is_log = type(value) in (list, dict) and id(value) in kept.first  # as a callback's
             if not is_log and (is_cell or is_global or read is read_slot or key in walk.names):
                 vacancies |= {walk.path(index)} if _is_vacant(value) else set()
-                if has_choice and type(value) in (bool, str):
+                if has_choice and issubclass(type(value), bool | str | Enum):
                     named[index] = exact
                 elif walk.path(index) in vacancies:
                     named.setdefault(index, _is_vacant)
@@ -231,6 +232,8 @@ def on_all(walk: Walk) -> list[Guard]:
 def _on_routes(walk: Walk, modules: Iterable[int], first_static: int) -> dict[int, Measure]:
     wanted, links = set(modules), walk.links
     found = walk.routes_to(i for i, link in enumerate(links) if id(link.value) in wanted)
+    layered = {i for i in found if links[i].key == "maps"}  # a ChainMap's first maps hide the rest
+    found |= {i for i, link in enumerate(links) if link.holder in layered}
     found |= {i for i, link in enumerate(links) if link.read is read_keys and link.holder in found}
     measures: dict[int, Measure] = {}
     for index in sorted(found):
