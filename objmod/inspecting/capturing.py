@@ -5,17 +5,20 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
 import jax.tree_util as jtu
+import numpy as np
 
 from objmod.core.errors import BadTypeError, BadValueError
+from objmod.core.graph import flatten_loose
 from objmod.core.messages import describe, nothing_matched
 from objmod.core.node import Node
 from objmod.core.running import source_of
-from objmod.core.tree import join, leaves_of
+from objmod.core.tree import Skeleton, join, leaves_of
 from objmod.core.where import Where, name_if_selected, parts_of
 from objmod.inspecting.watching import Watch, Wrapper, watches
 from objmod.lifting.lift import LiftedCall, atomically
 from objmod.lifting.records import Record, log, merged
 from objmod.lifting.tracebacks import explained
+from objmod.lifting.values import in_order_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,16 +32,27 @@ class _Capture(Watch):
         self.token = object()  # for records to hold; the watch itself keeps a model alive
         self.offered: dict[str, bool] = {}  # whether each record's path was selected
         self._taken = {path for paths in self.paths.values() for path in paths}
+        self._orders: dict[str, Skeleton] = {}
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         output = call(*args, **kwargs)
-        log([Record.of(self.token, path, output)])
+        log([self.record_of(path, output)])
         return output
+
+    def record_of(self, path: str, value: Any) -> Record:
+        """`value` as it is now, with its dicts in the order of the first call, so they stack."""
+        if path in self._orders:
+            value = in_order_of(self._orders[path], value)
+        else:
+            self._orders[path] = flatten_loose(value).graph.structure.root
+        record = Record.of(self.token, path, value)
+        return record.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x)
 
     def path_of(self, module: Node, name: str) -> str | None:
         """Where a module's record goes, if it is wanted."""
         number = id(source_of(module))
         if number not in self.paths:
+            self.strangers.add((type(module), name))
             found = {n: self._record_path(n, name) for n in self.paths}
             self.on_copy(module, {n: path for n, path in found.items() if path is not None})
             return None
@@ -110,6 +124,7 @@ class Watched(Wrapper):
         watch = _Capture(self.model, self.where)
         with watch.open():
             output = self.model(*args, **kwargs)
+        watch.refuse_missed()
         if not watch.selected and not any(watch.offered.values()):
             raise _nothing_matched(watch, [*watch.offered])
         own = [record for record in records if record.capture is watch.token]
@@ -121,7 +136,9 @@ class Watched(Wrapper):
         if not watch.selected:
             raise _nothing_matched(watch, [])
         with watch.open():
-            return self.model(*args, **kwargs)
+            output = self.model(*args, **kwargs)
+        watch.refuse_missed()
+        return output
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Where]:
         return [(jtu.DictKey(""), self.model), (jtu.GetAttrKey("hook"), self.hook)], self.where
@@ -216,7 +233,7 @@ def record(module: Node, name: str, value: Any) -> None:
             f'{describe(name)}.\nWrite om.record(self, "name", value).'
         )
     if watches.active:
-        log(Record.of(token, path, value) for token, path in _takers(module, name))
+        log(watch.record_of(path, value) for watch, path in _takers(module, name))
 
 
 def is_recorded(module: Node, name: str) -> bool:
@@ -224,9 +241,9 @@ def is_recorded(module: Node, name: str) -> bool:
     return bool(watches.active and _takers(module, name))
 
 
-def _takers(module: Node, name: str) -> list[tuple[object, str]]:
+def _takers(module: Node, name: str) -> list[tuple[_Capture, str]]:
     for watch in watches.active:
         watch.note_use()
     captures = [watch for watch in watches.active if isinstance(watch, _Capture)]
-    paths = [(watch.token, watch.path_of(module, name)) for watch in captures]
-    return [(token, path) for token, path in paths if path is not None]
+    paths = [(watch, watch.path_of(module, name)) for watch in captures]
+    return [(watch, path) for watch, path in paths if path is not None]

@@ -15,7 +15,7 @@ from objmod.core.node import Node, open_fields
 from objmod.core.running import source_of
 from objmod.core.scope import Scope, local
 from objmod.core.tokens import note_read, unshared_traces
-from objmod.core.tree import is_array, leaves_of, open_container
+from objmod.core.tree import is_array, join, leaves_of, open_container
 from objmod.core.where import Where, name_if_selected, paths_for
 from objmod.lifting.wrapper import Transformed
 
@@ -52,7 +52,9 @@ class Watch:
     def __init__(self, model: Any, where: Where):
         root, self._entry_function = entry_point(model)
         flat = flatten(root, allow_hidden=True)
-        self.where, self._scope = where, local.scope
+        self.where, self._scope, self._model = where, local.scope, root
+        # The classes of modules without a path that were called (`None`), or made a named record.
+        self.strangers: set[tuple[type, str | None]] = set()
         self._root = source_of(root) if isinstance(root, Node) else None
         self.modules = {id(source): source for source in map(source_of, flat.modules)}
         self.paths: dict[int, list[str]] = {}
@@ -85,6 +87,25 @@ class Watch:
                     "libraries om.pure(module), or leave it out of `where`."
                 )
 
+    def refuse_missed(self) -> None:
+        """After the call: raise if the model has gained a module that should have been watched."""
+        if not self.strangers:
+            return
+        flat = flatten(self._model, allow_hidden=True)
+        for node, paths in paths_for(self.where, flat.layout).items():
+            module = flat.modules[node]
+            if id(source_of(module)) in self.modules:
+                continue
+            # By class, since a module that is made inside a transform comes out as a copy.
+            for name in [name for cls, name in self.strangers if cls is type(module)]:
+                offered = [join(path, name) for path in paths] if name else paths
+                if missed := name_if_selected(self.where, offered, None if name else module):
+                    raise StructureError(
+                        f"{self.what} cannot see {missed!r}, since that {type(module).__name__} "
+                        "joined the model during the call.\nCall the model once beforehand, or "
+                        "leave it out of `where`."
+                    )
+
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         """Use it inside the scope that the watch was made in."""
@@ -113,6 +134,7 @@ class Watch:
                 if (path := self.selected.get(id(source))) is not None:
                     return self.on_call(path, call, args, kwargs)
                 if id(source) not in self.modules:
+                    self.strangers.add((type(module), None))
                     self.on_copy(module, self.selected)
         return call(*args, **kwargs)
 

@@ -349,3 +349,57 @@ def test_bad_input():
     clash = nn.Sequential(Runner(model, lambda layer, x: om.record(layer, "layers.0", x)))
     with pytest.raises(ValueError, match="both a module and a record"):
         om.capture(clash, "*")(X)
+
+
+def test_a_numpy_buffer_is_recorded_as_it_was():
+    class Filling(om.Module):
+        def __call__(self):
+            buffer = np.zeros(2)
+            for index in range(2):
+                buffer[index] = index + 1
+                om.record(self, "buffer", buffer)
+
+    assert om.capture(Filling(), "buffer")()[1]["buffer"].tolist() == [[1, 0], [1, 2]]
+
+
+def test_dicts_that_differ_only_in_order_are_stacked():
+    class Sorting(om.Module):
+        def __call__(self, x):
+            parts = {"b": x, "a": -x}
+            om.record(self, "parts", parts)
+            om.record(self, "parts", jax.tree.map(lambda part: 2 * part, parts))
+
+    parts = om.capture(Sorting(), "parts")(jnp.array(1.0))[1]["parts"]
+    assert (parts["b"].tolist(), parts["a"].tolist()) == ([1, 2], [-1, -2])
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_a_child_that_is_made_on_first_use_is_never_missed_in_silence(is_scanned):
+    class Double(om.Module):
+        def __call__(self, x):
+            om.record(self, "input", x)
+            return 2 * x
+
+    class Growing(om.Module):
+        first: nn.Identity
+        late: Double | None = None
+
+        def step(self, x, _=None):
+            if self.late is None:
+                self.late = Double()
+            return self.late(self.first(x)), None
+
+        def __call__(self, x):
+            return (om.filter_scan(self.step, x, length=1) if is_scanned else self.step(x))[0]
+
+    model, x, both = Growing(nn.Identity()), jnp.array(1.0), (nn.Identity, Double)
+    for watched, path in [
+        (om.intercept(model, both, lambda path, call, x: call(x) + 1), "late"),
+        (om.capture(model, both), "late"),
+        (om.capture(model, ("first", "*.input")), "late.input"),
+    ]:
+        with pytest.raises(om.StructureError, match=f"cannot see '{path}'"):
+            watched(x)
+        assert model.late is None
+    assert om.capture(model, "first")(x) == (2, {"first": 1})
+    assert om.capture(model, both)(x) == (2, {"first": 1, "late": 2})
