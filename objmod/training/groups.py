@@ -4,6 +4,7 @@ An optimizer begins with one group, and `add` gives it another. An array is *idl
 has state for it but does not move it, because it is frozen or a later group has taken it over.
 """
 
+import numbers
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
@@ -18,12 +19,15 @@ from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.messages import abridge, describe
 from objmod.core.state import State
 from objmod.core.static import fingerprint, parts_within
+from objmod.core.tree import is_array
 from objmod.training.masks import refuse_bare_filters
 from objmod.training.optax_states import name_of, nodes_of, parameters_of
 
 # The `init` that goes with each `update`. It cannot be a field: it holds starting values, such as
 # an injected rate, and optimizers that differ only in those must share a trace and be stackable.
 _inits: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Injected settings from which optax's usual optimizers start no state.
+_READ_BY_STEPS = {"learning_rate", "b1", "b2", "eps", "eps_root", "momentum", "weight_decay"}
 
 
 class Group(NamedTuple):
@@ -62,11 +66,17 @@ class Group(NamedTuple):
         stepped: Any = optax.apply_updates(params, updates)
         return group, entries, stepped
 
-    def transformation(self) -> optax.GradientTransformation:
+    def transformation(self, is_original: bool) -> optax.GradientTransformation:
+        """Unless `is_original`, a shared trace may have swapped `update` for a look-alike."""
         if (init := _inits.get(self.update)) is None:
             raise BadValueError(
                 "This optimizer cannot start its transformation again, as it was unpickled or "
                 "made from traced values.\nPass one: optimizer.add(model, wrt, optax.adam(1e-3))."
+            )
+        if not is_original and _has_starting_values(init, self.update):
+            raise BadValueError(
+                "This optimizer's transformation has starting values, which a copy or a transform "
+                "does not keep.\nPass one: optimizer.add(model, wrt, optax.adam(1e-3))."
             )
         return optax.GradientTransformation(init, self.update)
 
@@ -91,6 +101,16 @@ def _remember(update: Callable[..., Any], init: Callable[..., Any]) -> None:
     is_sure = fingerprint(_inits.get(update, init)) == fingerprint(init)
     is_lasting = not any(isinstance(part, jax.core.Tracer) for part in parts_within(init))
     _inits[update] = init if is_sure and is_lasting else None
+
+
+def _has_starting_values(init: Callable[..., Any], update: Callable[..., Any]) -> bool:
+    """Whether `init` holds numbers that neither `update` nor the present settings determine."""
+    parts, known = parts_within(init), parts_within(update)
+    for part in parts:
+        if isinstance(part, dict) and part.keys() <= _READ_BY_STEPS:
+            known += part.values()
+    ids = set(map(id, known))
+    return any(id(x) not in ids and (isinstance(x, numbers.Number) or is_array(x)) for x in parts)
 
 
 def _hidden(tx: Any) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """An optax transformation and its state, as a module."""
 
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,9 @@ from objmod.training.groups import Group, check_entries, check_transformation, n
 from objmod.training.hyperparameters import Lent, is_setting, settings_in, settle
 from objmod.training.idling import note_step, sat_out
 from objmod.training.optax_states import counted_parameters, nodes_of
+
+# The optimizers that a constructor made, by their id and that of the `update` they were given.
+_originals: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
 class Optimizer(Module):
@@ -69,6 +73,7 @@ class Optimizer(Module):
         self.step = jnp.zeros((), jnp.int32)
         self.wrt = wrt
         self._store([group], state)
+        _originals[id(self), id(group.update)] = self
 
     def update(self, model: Any, grads: Any, **extra: Any) -> None:
         """Take one step, writing to `model` in place.
@@ -145,7 +150,9 @@ class Optimizer(Module):
         if tx is not None:
             check_transformation(tx, "optimizer.add", "model, wrt")
         _warn_of_false_ties(params, stacklevel=3)
-        start = groups[0].transformation() if tx is None else tx
+        is_eager = local.scope is None and current_trace() is EAGER
+        is_original = is_eager and (id(self), id(groups[0].update)) in _originals
+        start = groups[0].transformation(is_original) if tx is None else tx
         try:
             group, entries = new_group(start, params, len(groups))
         except ObjmodError:

@@ -196,3 +196,30 @@ def test_a_line_search_over_several_groups_is_refused():
     optimizer.add(om.unfreeze(model), "left")
     with refused(om.ObjmodError, "value_fn", "new om.Optimizer", keeps=[model, optimizer]):
         optimizer.update(model, model, value=0.0, grad=model, value_fn=lambda params: 0.0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [optax.scale_by_rss, lambda start: optax.inject_hyperparams(optax.adagrad)(RATE, start)],
+    ids=["bare", "injected"],
+)
+def test_a_shared_trace_does_not_lend_its_starting_values(make):
+    copy = om.filter_jit(om.clone)
+    add = om.filter_jit(lambda model, optimizer: optimizer.add(model, "left"))
+    for start in 0.5, 4.0:
+        model, optimizer = build(make(start))
+        om.unfreeze(model)
+        with refused(om.ObjmodError, "starting values", "Pass one", keeps=optimizer):
+            add(model, optimizer)
+        with refused(om.ObjmodError, "starting values", "Pass one", keeps=optimizer):
+            copy(optimizer).add(model, "left")
+        optimizer.add(model, "left")
+        assert optax.tree.get(optimizer.optax_state[1], "sum_of_squares") == {"left": start}
+
+
+def test_a_shared_trace_adds_at_the_injected_rate_of_each_optimizer():
+    add = om.filter_jit(lambda model, optimizer: optimizer.add(model, "left"))
+    for rate in 0.5, 0.25:
+        model, optimizer = build(optax.inject_hyperparams(optax.adamw)(rate))
+        add(om.unfreeze(model), optimizer)
+        assert optimizer.state["group1.hyperparams.learning_rate"] == rate
