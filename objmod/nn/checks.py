@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 import objmod as om
+from objmod.core.tree import would_wrap
 
 
 class LayerError(om.StructureError, ValueError):
@@ -63,15 +64,6 @@ def check_unstacked(layer: Any, weight: Shaped[Array, "..."] | None, ndim: int) 
         raise mismatch(layer, f"to hold an array of rank {ndim}", describe(weight), fix)
 
 
-def fits_jax(x: Any) -> bool:
-    """Whether a number or a NumPy array survives the narrowing of integers to JAX's width."""
-    x = np.asarray(x)
-    if x.dtype.kind not in "iu" or not x.size:
-        return True
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
-    return bool(limits.min <= x.min() and x.max() <= limits.max)
-
-
 def checked_input(
     layer: Any, x: Any, *trailing: int | str, name: str = "an input"
 ) -> Shaped[Array, "..."]:
@@ -79,7 +71,7 @@ def checked_input(
     if not isinstance(x, jax.Array):
         if not isinstance(x, np.ndarray | np.generic | numbers.Number):
             raise mismatch(layer, f"{name} that is an array", f"a {type(x).__name__}")
-        if not fits_jax(x):
+        if would_wrap(np.asarray(x)):
             fix = "JAX would wrap it round. Convert it to floats, or turn on jax_enable_x64."
             received = f"values from {np.asarray(x).min()} to {np.asarray(x).max()}"
             raise mismatch(layer, f"{name} whose integers fit in 32 bits", received, fix)
