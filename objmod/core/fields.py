@@ -185,6 +185,8 @@ def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     if type(value) in array_types:
         return storable(value)
     if isinstance(value, Node):
+        if name in fields.get(MARKS, NO_MARKS).frozen and is_array(fields.get(name)):
+            untrained.check_tie(module, name, value)
         return value
     path = label(module, name)
     has_kind = rule.has_kind or fields.get(MARKS, NO_MARKS).kind is not None

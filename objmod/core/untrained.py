@@ -42,6 +42,17 @@ def check_annotation(module: Node, name: str, value: Any, old: Any = None) -> No
         )
 
 
+def check_tie(module: Node, name: str, value: Node) -> None:
+    """`value` replaces a frozen array. Freezing does not pass to an `om.Shared`."""
+    marks = fields_of(value).get(MARKS, NO_MARKS)
+    is_shared = type(value).__module__ == "objmod.core.shared"  # which imports this file
+    if is_shared and marks.kind is None and not marks.frozen:
+        _warn(
+            f"{label(module, name)} was frozen, but the om.Shared that replaces it is not.\n"
+            "Assign om.freeze(om.Shared(array)), or call om.unfreeze first to train it."
+        )
+
+
 def _alike(first: Any, second: Any) -> bool:
     return is_number(first) if is_number(second) else is_array(first)
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 import objmod as om
 from objmod.core.scope import write_all
 from objmod.nn.checks import check_unstacked, checked_number, describe, mismatch
-from objmod.nn.parameters import floating
+from objmod.nn.parameters import floating, held
 
 Setting: TypeAlias = float | Float[Array, "*replicas"]
 
@@ -50,6 +50,9 @@ def _limit(layer: Any, name: str) -> float | None:
 
 def checked_setting(layer: Any, name: str, value: Any, most: float) -> Any:
     """`value` as a Python float or a floating array. A traced one is checked by `current`."""
+    if isinstance(value, om.Shared) and name != "eps":  # eps is no buffer, and is read directly
+        checked_setting(layer, name, value.value, most)
+        return value
     if not isinstance(value, jax.Array | np.ndarray):
         return checked_number(layer, name, value, most)
     if not any(jnp.issubdtype(value.dtype, real) for real in (jnp.floating, jnp.integer)):
@@ -62,7 +65,7 @@ def checked_setting(layer: Any, name: str, value: Any, most: float) -> Any:
 
 def current(layer: Tunable, name: str) -> Any:
     """A setting to compute with. An array that a trace or `om.update` put out of range is NaN."""
-    value, most = getattr(layer, name), _limit(layer, name)
+    value, most = held(getattr(layer, name)), _limit(layer, name)
     if not isinstance(value, jax.Array) or most is None:
         return value
     check_unstacked(layer, value, 0)

@@ -15,6 +15,7 @@ from objmod.core.lost_updates import caller
 from objmod.core.messages import describe, listing, nothing_matched
 from objmod.core.node import MARKS, NO_MARKS, Marks
 from objmod.core.scope import fields_of, write_all
+from objmod.core.shared import Shared
 
 T = TypeVar("T")
 
@@ -75,6 +76,14 @@ def annotations_of(flat: Flat) -> dict[int, PartitionSpec]:
         for node, module in enumerate(flat.modules)
         for path, rank, spec in _marks(module).specs
     }
+    # An `om.Shared` that is put in an annotated field stands for the array that was there.
+    nodes = {id(module): node for node, module in enumerate(flat.modules)}
+    for (node, path), entry in list(entries.items()):
+        if (
+            isinstance(value := fields_of(flat.modules[node]).get(path), Shared)
+            and id(value) in nodes
+        ):
+            entries.setdefault((nodes[id(value)], "value"), entry)
     return {
         index: _restacked(*entries[owner], flat.arrays[index].ndim)
         for index, owner in enumerate(flat.layout.owners)

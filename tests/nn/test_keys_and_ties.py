@@ -41,7 +41,8 @@ def share_every_array(layer):
     for _, module in om.modules(layer):
         for name, value in list(vars(module).items()):
             if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
-                setattr(module, name, om.Shared(value))
+                shared, is_frozen = om.Shared(value), name in om.state(module, om.Frozen)
+                setattr(module, name, om.freeze(shared) if is_frozen else shared)
     return layer
 
 
