@@ -174,13 +174,14 @@ class Stacks:
             return flatten([in_order_of(order, y), *values, *rows], lambda m: id(m) in kept)
 
         flats = [flatten_part(part, part.y) for part in parts]
-        are_single = all(type(part.steps) is int for part in parts)
-        if are_single and not all(flat.is_like(flats[0]) for flat in flats):
+        if not all(flat.is_like(flats[0]) for flat in flats):
             flats = [flatten_part(part, numbers_to_arrays(part.y)) for part in parts]
+        rest = self.length - 1
         blocks = [
             flat.with_arrays(jnp.asarray(x)[None] for x in flat.arrays)
             if type(part.steps) is int
-            else flat
+            # Only a number has no axis yet. It stands for each step but the first.
+            else flat.with_arrays(x if x.ndim else jnp.full(rest, x) for x in flat.arrays)
             for part, flat in zip(parts, flats, strict=True)
         ]
         fields = [(module, name) for module, name, _ in rewrites.values()]

@@ -325,3 +325,20 @@ def test_a_layer_cannot_grow_an_array_that_is_not_stacked():
     layers, axes = Pair(f32(XS), None), om.Axes({"left": 0, ...: None})
     with refused(om.StructureError, "Pair.right", "module of its own", keeps=layers):
         om.filter_scan(lambda _, m: (None, setattr(m, "right", m.left)), None, layers, axes=axes)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_number_from_the_first_step_or_from_the_rest_is_stacked(reverse):
+    class Previous(om.Module):
+        value: jax.Array | None = None
+
+    previous = Previous()
+
+    def step(carry, x):
+        y = (0.0, x, 1) if previous.value is None else (x - previous.value, 0.5, 2)
+        previous.value = x
+        return carry, y
+
+    order = slice(None, None, -1 if reverse else 1)
+    _, ys = om.filter_scan(step, None, jnp.array([1.0, 3.0, 7.0])[order], reverse=reverse)
+    assert [y[order].tolist() for y in ys] == [[0, 2, 4], [1, 0.5, 0.5], [1, 2, 2]]
