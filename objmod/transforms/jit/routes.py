@@ -257,7 +257,8 @@ def unshared(roots: Sequence[Any], first_static: int) -> list[Guard]:
     """Guards that keep a trace from functions that only look alike, as JAX would."""
     guards = []
     for index, root in enumerate(roots[first_static:], first_static):
-        if name := unseen_state(Walk(filter(is_users_function, parts_within(root)), Reach.READ)):
+        functions = [*filter(is_users_function, parts_within(root))]
+        if functions and (name := unseen_state(Walk(functions, Reach.READ))):
             words = f"a function that names {name}", repr(root)
             guards.append(Guard(None, read_item, index, Identity, Identity(root), None, *words))
     return guards
