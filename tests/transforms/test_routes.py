@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import objmod as om
+from objmod.core.routes import Reach, Walk
 from tests.models import Box, Counter, Gain, f32, refused
 from tests.transforms.once import CONTROL_FLOW, ONCE, each
 from tests.transforms.test_warm_path import files_run, is_slow, twice, warm
@@ -356,3 +357,18 @@ def test_a_module_that_comes_to_hide_another_is_seen(route):
     assert answers(jitted) == [old.w] * 3
     edit()
     assert answers(jitted) == [5] * 3
+
+
+def test_a_route_never_leads_through_the_cache_of_another_jitted_function():
+    class Owner:
+        def __init__(self):
+            self.model, self.step = Gain(2), om.filter_jit(self.read)
+
+        def read(self):
+            return self.model.w
+
+    for _ in range(3):
+        owner = Owner()
+        assert owner.step() + om.filter_jit(functools.partial(Owner.read, owner))() == 4
+    held = Walk([owner], Reach.ANY).links
+    assert not any(link.value is owner.step._function for link in held)
