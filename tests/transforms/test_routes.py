@@ -371,4 +371,4 @@ def test_a_route_never_leads_through_the_cache_of_another_jitted_function():
         owner = Owner()
         assert owner.step() + om.filter_jit(functools.partial(Owner.read, owner))() == 4
     held = Walk([owner], Reach.ANY).links
-    assert not any(link.value is owner.step._function for link in held)
+    assert not any(link.value is owner.step._function.plans for link in held)
