@@ -289,7 +289,8 @@ class Walk:
             self._add(index, _read_import, names.imports)
             self._add(index, getattr, ["__globals__"] if self._scans_globals(names.globals) else [])
             self.names |= names.attributes.difference(written)
-            self._optional |= names.optional.difference(written)
+            if self._reach is Reach.READ:  # a wider walk has too many holders to ask each
+                self._optional |= names.optional.difference(written)
             self._holders += [index] if _attributes(function) else []
 
     def _scans_globals(self, names: tuple[str, ...]) -> bool:
