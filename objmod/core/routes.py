@@ -12,7 +12,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from types import CodeType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +35,7 @@ CONTAINERS = tuple, list, dict, deque, set
 
 _MOST_ITEMS = 1000
 _NEAR = 1000  # links, after which `Reach.ANY` enters no more of other people's code
+_FAR = 10_000  # after which no wide walk enters their code or their objects
 _DEAD_ENDS = (
     *(type(None), int, float, complex, str, bytes, enum.Enum, np.ndarray, np.generic, np.dtype),
     *(jax.Array, jax.core.Tracer, CodeType, FrameType, GeneratorType),
@@ -50,7 +59,7 @@ class Reach(enum.Enum):
     READ = "All that the user's code names, but for what it writes to. Modules are not entered."
     NAMED = "All that the user's code names, and the fields of modules."
     ANY = "Every attribute, named or not, the roots' own packages, and the nearest of other ones."
-    INSTALLED = "As ANY, with every installed package. That can take seconds."
+    INSTALLED = "As ANY, but going ten times as far into other packages."
 
 
 class Link(NamedTuple):
@@ -248,13 +257,19 @@ class Walk:
             if self._is_users(_origin(value)):
                 self._holders.append(index)
                 self._add(index, getattr, ["__bases__"] if issubclass(cls, type) else [])
-        else:
+        elif not self._is_too_far(cls):
             self._add_parts(index)
+
+    def _is_too_far(self, cls: type) -> bool:
+        """Other people's objects may lead to the whole process."""
+        is_far = self._is_wide and len(self.links) > _FAR and cls is not SimpleNamespace
+        return is_far and is_installed(str(cls.__module__))
 
     def _is_users(self, module_name: Any) -> bool:
         if type(module_name) is not str:
             return False
-        is_near = self._reach is Reach.INSTALLED or (self._is_wide and len(self.links) < _NEAR)
+        limit = _FAR if self._reach is Reach.INSTALLED else _NEAR
+        is_near = self._is_wide and len(self.links) < limit
         if is_near or module_name.partition(".")[0] in self._packages:
             return not is_library(module_name)
         return not is_installed(module_name)

@@ -177,7 +177,7 @@ class Routes:
 
     Functions among the roots from `first_static` on may give way to others that are built alike.
     Data sets are searched only if they seem to hold modules, or one of `sought` is not found.
-    Other people's packages are searched in full only if the user's code names no route to one.
+    Other people's packages are searched far only if the user's code names no route to one.
     """
 
     def __init__(self, roots: list[Any], first_static: int, used: set[int], sought: set[int]):
