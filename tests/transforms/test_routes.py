@@ -218,6 +218,7 @@ REBINDS = {"jit": ONCE["jit"], **CONTROL_FLOW}
 
 
 @each(REBINDS)
+@pytest.mark.leaks_by_itself  # the rebinding is a real leak, which the checker reports first
 def test_rebinding_a_link_inside_raises_and_changes_nothing(run):
     agent = types.SimpleNamespace(model=Counter(2), target=(target := Counter(1)))
 
@@ -231,6 +232,7 @@ def test_rebinding_a_link_inside_raises_and_changes_nothing(run):
     assert agent.target is target
 
 
+@pytest.mark.leaks_by_itself  # the rebinding is a real leak, which the checker reports first
 def test_swapping_items_or_rebinding_a_variable_inside_raises_too():
     first, second = pair = [Gain(1), Gain(2)]
     target = first
