@@ -62,7 +62,7 @@ def _solve(
     is_reached = jnp.arange(ts.shape[0]) < report.reached
     at_start = (ts == ts[0]) & ~is_reached & (report.status != Status.BAD_INPUT)
     ys = [jnp.where(at_start.reshape(-1, *[1] * y.ndim), y, rows) for y, rows in zip(wide, ys)]  # noqa: B905
-    ys = mark_unreached(ys, is_reached | at_start, [*wide, ts, *args])
+    ys = mark_unreached(ys, is_reached | at_start)
     ys = [y.astype(start.dtype) for y, start in zip(ys, given.y0, strict=True)]
     return ys, report, solution, replay(jaxpr, *values) if settings.keeps_writes else None
 

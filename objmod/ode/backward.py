@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.lax import dynamic_index_in_dim, dynamic_update_index_in_dim, stop_gradient
+import numpy as np
+from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from objmod.ode.failure import Report, Status
 from objmod.ode.forward import Position, attempt
 from objmod.ode.step import State, Step, interpolate, take_step
-from objmod.ode.system import Inputs, System, choose, direction, has_interior
+from objmod.ode.system import Inputs, System, choose, direction, has_interior, read_row, with_row
 from objmod.ode.tape import Record, Tape
+from objmod.ode.unreached import link_unreached
 
 
 def _redo(system: System, inputs: Inputs, at: Position, is_running: Any, end: Any) -> Any:
@@ -50,15 +52,17 @@ def _last_step(system: System, inputs: Inputs, tape: Tape, remaining: _Remaining
 
     def find(_: Inputs, rows: Record, remaining: _Remaining) -> Record:
         matches = in_use & rows.accepted & (rows.target == remaining.end) & remaining.has_steps
-        row = jnp.argmax(matches)
-        record = jax.tree.map(lambda x: dynamic_index_in_dim(x, row, 0, False), rows)
-        return record._replace(accepted=matches.any())
+        row = jnp.max(jnp.where(matches, np.arange(len(in_use), dtype=np.int32), -1))
+        record = jax.tree.map(lambda x: read_row(x, jnp.maximum(row, 0)), rows)
+        return record._replace(accepted=row >= 0)
 
     in_use = tape.in_use()
     return system.map(find)(inputs, tape.rows, remaining)
 
 
-def _refill(system: System, inputs: Inputs, tape: Tape, remaining: _Remaining) -> tuple[Tape, Any]:
+def _refill(
+    system: System, inputs: Inputs, tape: Tape, remaining: _Remaining, is_lost: Any
+) -> tuple[Tape, Any]:
     """The tape with the steps from its top to the end, and the lanes that could not get there."""
 
     def one_round(carry: Any) -> Any:
@@ -72,14 +76,14 @@ def _refill(system: System, inputs: Inputs, tape: Tape, remaining: _Remaining) -
     is_ahead = system.map(_is_before)(inputs, top.t, remaining)
     is_missing = is_ahead & ~_last_step(system, inputs, tape, remaining).accepted
     at = Position(top.y, top.t, top.target, None)
-    start = at, system.any(is_missing) & is_ahead, jnp.zeros_like(is_ahead), tape
+    start = at, system.any(is_missing) & is_ahead, is_lost, tape
     *_, is_lost, tape = jax.lax.while_loop(lambda carry: system.any(carry[1]), one_round, start)
     return tape, is_lost
 
 
 def _covers(ts: Float[Array, " times"], record: Record, index: Int[Array, ""]) -> Bool[Array, ""]:
     """Whether the time at `index` was written by the record's step, or by a later one."""
-    is_later = direction(ts) * (dynamic_index_in_dim(ts, index, 0, False) - record.t) > 0
+    is_later = direction(ts) * (read_row(ts, index) - record.t) > 0
     return record.accepted & (index > 0) & (is_later | (record.t == ts[0]))
 
 
@@ -103,10 +107,10 @@ def _read_outputs(
         inputs: Inputs, step: Step, record: Record, ys_bar: State, index: Any, *bars: Any
     ) -> Any:
         due = _covers(inputs.ts, record, index)
-        t = jnp.where(due, dynamic_index_in_dim(inputs.ts, index, 0, False), step.t1)
-        cotangent = [jnp.where(due, dynamic_index_in_dim(y, index, 0, False), 0) for y in ys_bar]
+        t = jnp.where(due, read_row(inputs.ts, index), step.t1)
+        cotangent = [jnp.where(due, read_row(y, index), 0) for y in ys_bar]
         more, t_bar = jax.vjp(interpolate, step, t)[1](cotangent)
-        ts_bar = dynamic_update_index_in_dim(bars[0], t_bar, jnp.where(due, index, 0), 0)
+        ts_bar = with_row(bars[0], t_bar, jnp.where(due, index, 0))
         return index - due, ts_bar, jax.tree.map(jnp.add, bars[1], more)
 
     def is_due(inputs: Inputs, record: Record, index: Any) -> Any:
@@ -144,15 +148,14 @@ def gradient(
         return choose(is_used, record.y, [*map(jnp.nan_to_num, inputs.y0)]), is_used
 
     def retake(y: State, ends: Any, chosen: dict[int, Any], record: Record, is_used: Any) -> Step:
-        args = [chosen.get(position, x) for position, x in enumerate(inputs.args)]
-        varied = inputs._replace(ts=ends, args=args)
+        varied = inputs._replace(ts=ends).with_args(chosen)
         return system.map(functools.partial(_retake, system))(varied, y, record, is_used)
 
     def masked(_: Inputs, flag: Any, new: State, old: State) -> State:
         return choose(flag, new, old)
 
     def undo_round(was: _Undoing) -> _Undoing:
-        tape, is_lost = _refill(system, inputs, was.tape, was.remaining)
+        tape, is_lost = _refill(system, inputs, was.tape, was.remaining, was.is_lost)
         record = _last_step(system, inputs, tape, was.remaining)
         y, is_used = system.map(prepare)(inputs, record, report.reached)
         take = functools.partial(retake, record=record, is_used=is_used)
@@ -172,11 +175,12 @@ def gradient(
         is_finished = is_lost | (record.accepted & (record.t == ends[..., 0]))
         end = jnp.where(record.accepted, stop_gradient(record.t), was.remaining.end)
         remaining = _Remaining(end, was.remaining.has_steps & ~is_finished)
+        # After the loop, this would be one more kernel for each gradient.
+        factor = jnp.where(system.any(is_lost), jnp.nan, 1)
         bars = y_bar, ends_bar, interior_bar, args_bar
-        return _Undoing(trimmed(tape, remaining), remaining, index, was.is_lost | is_lost, *bars)
-
-    def trimmed(tape: Tape, remaining: _Remaining) -> Tape:
-        return tape.trimmed(system.any(system.map(_is_before)(inputs, tape.rows.t, remaining)))
+        bars = jax.tree.map(lambda x: x * factor.astype(x.dtype), bars)
+        tape = tape.trimmed(system.any(system.map(_is_before)(inputs, tape.rows.t, remaining)))
+        return _Undoing(tape, remaining, index, is_lost, *bars)
 
     def seed(_: Inputs, status: Any, ys_bar: State) -> State:
         return [jnp.where(status == Status.OK, y[-1], 0) for y in ys_bar]
@@ -186,22 +190,25 @@ def gradient(
         y0_bar = [a + jnp.where(is_first_its_own, b[0], 0) for a, b in zip(y_bar, ys_bar)]  # noqa: B905
         return y0_bar, interior_bar.at[0].set(ends_bar[0]).at[-1].add(ends_bar[1])
 
+    def link(y0: State, ts: Any, chosen: dict[int, Any]) -> State:
+        varied = inputs._replace(y0=y0, ts=ts).with_args(chosen)
+        linked = system.map(functools.partial(link_unreached, is_weighted=False))
+        return linked(varied, [*map(jnp.zeros_like, ys_bar)], report.reached)
+
     ends = jnp.stack([inputs.ts[..., 0], inputs.ts[..., -1]], -1)
     chosen = {position: inputs.args[position] for position in wanted}
-    remaining = _Remaining(report.time, report.steps > 0)
+    *by_link, args_bar = jax.vjp(link, inputs.y0, inputs.ts, chosen)[1](ys_bar)
     start = _Undoing(
-        trimmed(tape, remaining),
-        remaining,
+        tape,
+        _Remaining(report.time, report.steps > 0),
         jnp.clip(report.reached - 1, 0, jnp.maximum(count - 2, 0)).astype(jnp.int32),
         jnp.zeros_like(report.status, bool),
         system.map(seed)(inputs, report.status, ys_bar),
-        *jax.tree.map(jnp.zeros_like, (ends, inputs.ts, chosen)),
+        *map(jnp.zeros_like, (ends, inputs.ts)),
+        args_bar,
     )
-    done = jax.lax.while_loop(lambda carry: carry.tape.depth > 0, undo_round, start)
-    y0_bar, ts_bar = system.map(conclude)(
-        inputs, done.y_bar, done.ends_bar, done.interior_bar, ys_bar
-    )
+    done = jax.lax.while_loop(lambda was: system.any(was.remaining.has_steps), undo_round, start)
+    by_steps = system.map(conclude)(inputs, done.y_bar, done.ends_bar, done.interior_bar, ys_bar)
+    y0_bar, ts_bar = jax.tree.map(jnp.add, [*by_steps], by_link)
     args_bar = [done.args_bar.get(position) for position in range(len(inputs.args))]
-    factor = jnp.where(system.any(done.is_lost), jnp.nan, 1)
-    gradients = Inputs(y0_bar, ts_bar, None, args_bar)  # pyright: ignore[reportArgumentType]
-    return jax.tree.map(lambda x: x * factor.astype(x.dtype), gradients)
+    return Inputs(y0_bar, ts_bar, None, args_bar)  # pyright: ignore[reportArgumentType]

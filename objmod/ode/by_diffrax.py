@@ -21,6 +21,7 @@ from objmod.ode.failure import Report, Status, are_in_order
 from objmod.ode.field import Field
 from objmod.ode.step import State
 from objmod.ode.system import NO_LIMIT, Inputs, Limits, reusable
+from objmod.ode.unreached import link_unreached
 
 
 class _VectorField(eqx.Module):
@@ -166,4 +167,5 @@ def solve(
 
     saved = jax.tree.leaves(solution.ys)
     ys = [saved[order.index(place)] for place in range(len(order))]
-    return ys, _report(solver, solution, ts, is_valid), solution
+    report = _report(solver, solution, ts, is_valid)
+    return link_unreached(inputs, ys, report.reached), report, solution

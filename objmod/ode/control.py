@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from objmod.ode.step import State, Step, Time
 from objmod.ode.system import Inputs, Limits, System, direction
@@ -38,19 +38,20 @@ def allowed_errors(system: System, limits: Limits, sizes: State) -> State:
     return [*map(allowed, sizes, system.state_types)]
 
 
-def error_ratios(system: System, limits: Limits, step: Step) -> tuple[Time, Time]:
-    """The step's ratio, and its ratio if it is as short as a step can be. Infinite if not finite.
+def error_ratio(system: System, limits: Limits, step: Step, is_shortest: Bool[Array, ""]) -> Time:
+    """The step's ratio, which is infinite if anything is not finite.
 
     At a jump in the field even the shortest step may miss a tight tolerance, since time is only so
     fine. It passes if half of its digits are right, which those at a singularity are not.
     """
-    dtype = step.t0.dtype
     sizes = [jnp.maximum(jnp.abs(a), jnp.abs(b)) for a, b in zip(step.y0, step.y1, strict=True)]
-    lenient = [float(jnp.finfo(size.dtype).eps) ** 0.5 * (1 + size) for size in sizes]
+    scales = [
+        jnp.maximum(allowed, is_shortest * (1 + size) * float(jnp.finfo(size.dtype).eps) ** 0.5)
+        for allowed, size in zip(allowed_errors(system, limits, sizes), sizes, strict=True)
+    ]
     errors = [e + 0 * size for e, size in zip(step.error, sizes, strict=True)]  # NaN if y overflows
-    strict, lax = (norm(errors, x, dtype) for x in (allowed_errors(system, limits, sizes), lenient))
-    strict, lax = (jnp.where(jnp.isnan(ratio), jnp.inf, ratio) for ratio in (strict, lax))
-    return strict, jnp.minimum(strict, lax)
+    ratio = norm(errors, scales, step.t0.dtype)
+    return jnp.where(jnp.isnan(ratio), jnp.inf, ratio)
 
 
 def shortest_step(ts: Float[Array, " times"], *times: Time) -> Time:
@@ -61,10 +62,13 @@ def shortest_step(ts: Float[Array, " times"], *times: Time) -> Time:
 
 
 def aim(inputs: Inputs, t: Time, length: Time) -> Time:
-    """Where a step from `t` of about that length ends. It never passes the last time."""
-    ts = inputs.ts
+    """Where a step from `t` of about that length ends.
+
+    It never passes the last time. If it ends there, it has that time's derivative.
+    """
+    ts = jax.lax.stop_gradient(inputs.ts)
     length = jnp.maximum(jnp.minimum(length, inputs.limits.hmax), shortest_step(ts, t))
-    return jnp.where(length < jnp.abs(ts[-1] - t), t + direction(ts) * length, ts[-1])
+    return jnp.where(length < jnp.abs(ts[-1] - t), t + direction(ts) * length, inputs.ts[-1])
 
 
 def next_length(length: Time, ratio: Time) -> Time:

@@ -15,7 +15,16 @@ from objmod.ode import control
 from objmod.ode.failure import Report, Status, are_in_order
 from objmod.ode.probe import probe_ratio
 from objmod.ode.step import NODES, State, Step, interpolate, take_step
-from objmod.ode.system import Inputs, System, choose, copies, direction, has_interior
+from objmod.ode.system import (
+    Inputs,
+    System,
+    choose,
+    copies,
+    direction,
+    has_interior,
+    read_row,
+    with_row,
+)
 from objmod.ode.tape import Record, Tape
 
 
@@ -37,28 +46,28 @@ class Attempt(NamedTuple):
 
 def attempt(system: System, inputs: Inputs, at: Position) -> Attempt:
     """Try one step of one lane."""
-    t1 = jnp.where(at.target == inputs.ts[-1], inputs.ts[-1], at.target)  # for its derivative
     slope = functools.partial(system.slope, args=inputs.args)
-    step = take_step(slope, at.y, at.t, t1, slope(at.y, at.t) if at.slope is None else at.slope)
+    first_slope = slope(at.y, at.t) if at.slope is None else at.slope
+    step = take_step(slope, at.y, at.t, at.target, first_slope)
     probed, probes = (0, 0) if system.probed is None else probe_ratio(system, inputs, step)
 
     given, t, target = stop_gradient((inputs._replace(args=[]), at.t, at.target))
-    ratio, lenient_ratio = control.error_ratios(system, given.limits, stop_gradient(step))
-    ratio = system.largest(jnp.maximum(ratio, probed))
     length, shortest = jnp.abs(target - t), control.shortest_step(given.ts, t, target)
     is_shortest = length <= 2 * shortest
-    accepted = jnp.where(is_shortest, system.largest(lenient_ratio), ratio) <= 1
+    own_ratio = control.error_ratio(system, given.limits, stop_gradient(step), is_shortest)
+    ratio = system.largest(jnp.maximum(own_ratio, probed))
+    accepted = jnp.where(is_shortest, system.largest(own_ratio), ratio) <= 1
     proposed = control.next_length(length, ratio)
     proposed = jnp.where(accepted, proposed, jnp.minimum(proposed, length - shortest))
     following = Position(
         choose(accepted, step.y1, at.y),
-        jnp.where(accepted, t1, at.t),
-        control.aim(given, jnp.where(accepted, target, t), proposed),
+        jnp.where(accepted, at.target, at.t),
+        control.aim(inputs, jnp.where(accepted, target, t), proposed),
         None if at.slope is None else choose(accepted, step.last_slope, at.slope),
     )
     is_stuck = is_shortest & (~accepted | (given.limits.hmax < shortest) & (target != given.ts[-1]))
     return Attempt(
-        step, accepted, jnp.isfinite(lenient_ratio), is_stuck, len(NODES) + probes, following
+        step, accepted, jnp.isfinite(own_ratio), is_stuck, len(NODES) + probes, following
     )
 
 
@@ -83,7 +92,7 @@ def _start(system: System, inputs: Inputs) -> tuple[_Progress, State]:
         is_valid &= jnp.all(system.largest(ts) == -system.largest(-ts))
     status = jnp.where(is_valid, Status.RUNNING, Status.BAD_INPUT).astype(jnp.int32)
     zero = jnp.zeros_like(status)
-    at = Position(y0, ts[0], control.aim(given, given.ts[0], length), slope)
+    at = Position(y0, ts[0], control.aim(inputs, given.ts[0], length), slope)
     ys = [copies(y, ts.shape[0]) for y in y0] if has_interior(ts) else []
     return _Progress(at, status, zero, zero, zero + 2, zero, is_valid.astype(jnp.int32)), ys
 
@@ -112,7 +121,7 @@ def _advance(system: System, inputs: Inputs, was: _Progress) -> tuple[_Progress,
 
 
 def _is_behind(ts: Float[Array, " times"], index: Int[Array, ""], t: Float[Array, ""]) -> Any:
-    return direction(ts) * (jax.lax.dynamic_index_in_dim(ts, index, 0, False) - t) <= 0
+    return direction(ts) * (read_row(ts, index) - t) <= 0
 
 
 def _write_outputs(
@@ -126,8 +135,8 @@ def _write_outputs(
 
     def write(inputs: Inputs, step: Step, accepted: Any, due: Any, reached: Any, ys: State) -> Any:
         row = jnp.where(due, reached, last)  # a lane with nothing due writes where the end will go
-        values = interpolate(step, jax.lax.dynamic_index_in_dim(inputs.ts, row, 0, False))
-        ys = [jax.lax.dynamic_update_index_in_dim(a, b, row, 0) for a, b in zip(ys, values)]  # noqa: B905
+        values = interpolate(step, read_row(inputs.ts, row))
+        ys = [with_row(a, b, row) for a, b in zip(ys, values, strict=True)]
         return is_due(inputs, step, accepted, reached + due), reached + due, ys
 
     return jax.lax.while_loop(
@@ -140,8 +149,7 @@ def _write_outputs(
 def _conclude(system: System, inputs: Inputs, end: _Progress, ys: State) -> tuple[State, Report]:
     count = inputs.ts.shape[0]
     if has_interior(inputs.ts):
-        put = jax.lax.dynamic_update_index_in_dim
-        ys = [put(rows, y, count - 1, 0) for rows, y in zip(ys, end.at.y, strict=True)]
+        ys = [with_row(rows, y, count - 1) for rows, y in zip(ys, end.at.y, strict=True)]
     else:
         ys = [jnp.stack(pair[-count:]) for pair in zip(inputs.y0, end.at.y, strict=True)]
     reached = jnp.where(end.status == Status.OK, count, end.reached).astype(jnp.int32)

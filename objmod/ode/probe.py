@@ -14,24 +14,36 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from objmod.core.jax_internals import zeros_of_type
 from objmod.ode.control import allowed_errors, norm
-from objmod.ode.step import ERROR, ROWS, State, Step, Time, interpolate
+from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increments, unfused
 from objmod.ode.system import Inputs, System, copies
 
 _SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
 _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over `h**5`
 _STAGES = len(ERROR)
-_WEIGHTS = [[*row, *[0.0] * (_STAGES - len(row))] for row in ((), *ROWS)]
+# For each stage, its node and the weights of the stages before it.
+_TABLE = [[min(sum(row), 1), *row, *[0] * (len(ROWS) - len(row))] for row in ((), *ROWS)]
 
 
-def _scattered(aval: Any, seed: int) -> Any:
-    """Numbers of either sign and of size 0.5 to 1.5, in no pattern that a field would share."""
-    index = jax.lax.iota(jnp.uint32, aval.size).reshape(aval.shape) + jnp.uint32(7919 * seed + 1)
+@functools.partial(jax.jit, static_argnums=(0, 1))  # traced and compiled once for each size
+def _signed_numbers(size: Any, is_unit: bool, seed: Int[Array, ""]) -> Float[Array, " size"]:
+    index = jax.lax.iota(jnp.uint32, size) + unfused(seed)
     uniform = (index * index * jnp.uint32(2654435761) >> 16).astype(jnp.float32) / 2**15 - 1
-    return zeros_of_type(aval) + (uniform + jnp.copysign(0.5, uniform)).astype(aval.dtype)
+    scale = jax.lax.rsqrt(jnp.asarray(size, jnp.float32)) if is_unit else 1
+    return unfused((uniform + jnp.copysign(0.5, uniform)) * scale)
+
+
+def _scattered(aval: Any, seed: int, is_unit: bool = False) -> Any:
+    """Numbers of either sign in no pattern that a field would share.
+
+    Each is of size 0.5 to 1.5, or with `is_unit` all together are of about length 1.
+    """
+    numbers = _signed_numbers(aval.size, is_unit, np.uint32(7919 * seed + 1))
+    return zeros_of_type(aval) + numbers.reshape(aval.shape).astype(aval.dtype)
 
 
 def _jacobian(system: System, y: State, t: Time, args: list[Any]) -> Callable[[State], State]:
@@ -47,12 +59,12 @@ def _jacobian(system: System, y: State, t: Time, args: list[Any]) -> Callable[[S
 def _fastest_error(system: System, inputs: Inputs, step: Step, probe: State) -> Time:
     """The step's relative error in the Jacobian's fastest direction, found by power iteration."""
     h, jacobian = step.t1 - step.t0, _jacobian(system, step.y1, step.t1, inputs.args)
-    sizes = []
+    squares = []
     for _ in range(2):  # by two powers at a time, since an oscillator's odd powers are lopsided
         for _ in range(2):
             probe = [h.astype(x.dtype) * x for x in jacobian(probe)]
-        sizes.append(norm(probe, [1] * len(probe), h.dtype))
-    return _ERROR_CONSTANT * (sizes[1] / sizes[0]) ** 2.5
+        squares.append(sum((jnp.sum(abs(x) ** 2).astype(h.dtype) for x in probe), 0 * h))
+    return _ERROR_CONSTANT * (squares[1] / squares[0]) ** 1.25
 
 
 def _resting_error(
@@ -72,40 +84,32 @@ def _resting_error(
     any_rests = functools.reduce(jnp.logical_or, map(jnp.any, resting), False)
     count = system.largest(jnp.where(any_rests, _STAGES, jnp.zeros_like(limits.mxstep)))
     types = {position: system.arg_types[position] for position in system.probed or ()}
-    nudges = {
-        position: _scattered(aval, len(probe) + position)
-        * jax.lax.rsqrt(jnp.asarray(aval.size, jnp.float32)).astype(aval.dtype)
-        for position, aval in types.items()
-    }
+    nudges = {i: _scattered(aval, len(probe) + i, is_unit=True) for i, aval in types.items()}
 
-    def by_stage(values: Any, slopes: Array) -> Array:
-        return jnp.asarray(values).reshape(-1, *[1] * (slopes.ndim - 1))
-
-    def increment(weights: Any, slopes: Array) -> Array:
-        weighted = by_stage(weights, slopes).astype(slopes.dtype) * slopes
-        return h.astype(slopes.dtype) * weighted.sum(0)
+    def increment(weights: Any, slopes: State) -> State:
+        return increments(h, weights, [*zip(*map(jnp.unstack, slopes))][: len(weights)])  # noqa: B905
 
     def add_stage(stage: Any, slopes: State) -> State:
-        is_stage = jnp.arange(_STAGES) == stage  # lanes on Explicit mesh axes cannot index a table
-        weights = jnp.where(is_stage[:, None], jnp.asarray(_WEIGHTS, h.dtype), 0).sum(0)
-        t = step.t0 + jnp.minimum(weights.sum(), 1) * h  # a stage's weights add up to its node
-        y = interpolate(step, t)
-        moved = [x + increment(weights, k) for x, k in zip(probe, slopes, strict=True)]
+        is_stage = np.arange(_STAGES) == stage  # lanes on Explicit mesh axes cannot index a table
+        row = jnp.where(is_stage[:, None], np.asarray(_TABLE, h.dtype), 0).sum(0)
+        node, *weights = jnp.unstack(row)
+        t, y = step.t0 + node * h, at_fraction(step, node)
+        moved = [*map(jnp.add, probe, increment(weights, slopes))]
 
         def slope(y: State, chosen: dict[int, Any]) -> State:
-            args = [chosen.get(position, x) for position, x in enumerate(inputs.args)]
-            return system.slope(y, t, args, system.function)
+            return system.slope(y, t, inputs.with_args(chosen).args, system.function)
 
         if system.has_custom_vjp:
             new = _jacobian(system, y, t, inputs.args)(moved)
         else:
             _, new = jax.jvp(slope, (y, {i: inputs.args[i] for i in types}), (moved, nudges))
-        return [jnp.where(by_stage(is_stage, k), x, k) for k, x in zip(slopes, new, strict=True)]
+        pairs = zip(slopes, new, strict=True)
+        return [jnp.where(is_stage.reshape(-1, *[1] * x.ndim), x, k) for k, x in pairs]
 
     slopes = [copies(jnp.zeros_like(x), _STAGES) for x in step.y0]
     slopes = jax.lax.fori_loop(jnp.zeros_like(count), count, add_stage, slopes)
-    errors = [jnp.where(x, increment(ERROR, k), 0) for x, k in zip(resting, slopes, strict=True)]
-    sizes = [abs(x) + abs(increment(_WEIGHTS[-1], k)) for x, k in zip(probe, slopes, strict=True)]
+    errors = [jnp.where(x, e, 0) for x, e in zip(resting, increment(ERROR, slopes), strict=True)]
+    sizes = [abs(x) + abs(rise) for x, rise in zip(probe, increment(ROWS[-1], slopes), strict=True)]
     return norm(errors, sizes, h.dtype), count
 
 
@@ -119,8 +123,8 @@ def probe_ratio(system: System, inputs: Inputs, step: Step) -> tuple[Time, Int[A
         for seed, y in enumerate(step.y0)
     ]
     resting_error, count = _resting_error(system, inputs, step, probe)
-    errors = jnp.stack([_fastest_error(system, inputs, step, probe), resting_error])
+    errors = _fastest_error(system, inputs, step, probe), resting_error
     precision = max((float(jnp.finfo(aval.dtype).eps) for aval in system.state_types), default=0)
     tolerance = _SLACK * jnp.maximum(jnp.where(rtol > 0, rtol, atol), precision)
     # Where the field has no finite derivative, no step is short enough, and the gradient says so.
-    return jnp.where(jnp.isfinite(errors), errors, 0).max() / tolerance, count + 1
+    return jnp.maximum(*[jnp.where(jnp.isfinite(x), x, 0) for x in errors]) / tolerance, count + 1

@@ -5,15 +5,16 @@ first column simplifying assumption" (2011). Its last slope is the first of the 
 """
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 State: TypeAlias = list[Inexact[Array, "..."]]
 Time: TypeAlias = Float[Array, ""]
+T = TypeVar("T")
 
 NODES = (0.161, 0.327, 0.9, 0.9800255409045097, 1.0, 1.0)
 # fmt: off
@@ -47,23 +48,38 @@ class Step(NamedTuple):
     error: State
 
 
-def _increments(h: Time, weights: Sequence[float], slopes: Sequence[State]) -> State:
-    def increment(ks: Sequence[Array]) -> Array:
-        return h.astype(ks[0].dtype) * functools.reduce(
-            operator.add, map(operator.mul, weights, ks)
-        )
+def unfused(values: T) -> T:
+    """The same values, which XLA is to compute once and not copy into each kernel that reads them.
 
-    return [*map(increment, zip(*slopes, strict=True))]
+    Equal kernels are compiled once. So the forward pass, the steps taken again and the steps
+    undone share theirs, wherever their inputs come from, and the first call is much quicker.
+    """
+    return jax.tree.map(jax.lax.optimization_barrier, values)  # one by one, so unused ones can go
+
+
+def _scaled(weight: Any, array: Array) -> Array:
+    # Here and below `lax` and not operators, which take twice as long to trace.
+    is_number = isinstance(weight, float)
+    return jax.lax.mul(array.dtype.type(weight) if is_number else weight.astype(array.dtype), array)
+
+
+def _weighted_sum(weights: Sequence[Any], arrays: Sequence[Array]) -> Array:
+    return functools.reduce(jax.lax.add, map(_scaled, weights, arrays))
+
+
+def increments(h: Time, weights: Sequence[Any], slopes: Sequence[State]) -> State:
+    return [_scaled(h, _weighted_sum(weights, ks)) for ks in zip(*slopes, strict=True)]
 
 
 def take_step(
     slope: Callable[[State, Time], State], y0: State, t0: Time, t1: Time, first_slope: State
 ) -> Step:
-    h, slopes, y = t1 - t0, [first_slope], y0
+    y0, t0, t1, h, first_slope = unfused((y0, t0, t1, t1 - t0, first_slope))
+    slopes, y = [first_slope], y0
     for node, row in zip(NODES, ROWS, strict=True):
-        y = [*map(operator.add, y0, _increments(h, row, slopes))]
+        y = [*map(jax.lax.add, y0, increments(h, row, slopes))]
         slopes.append(slope(y, t1 if node == 1 else t0 + node * h))
-    bulge, error = _increments(h, BULGE, slopes), _increments(h, ERROR, slopes)
+    bulge, error = increments(h, BULGE, slopes), increments(h, ERROR, slopes)
     return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error)
 
 
@@ -74,9 +90,13 @@ def interpolate(step: Step, t: Time) -> State:
     fraction = jnp.where(is_empty, 1, (t - step.t0) / jnp.where(is_empty, 1, length))
     beyond = jnp.where(is_empty, t - step.t1, 0)  # zero, but it gives `t` its derivative
 
-    def value(y0: Array, y1: Array, k0: Array, k1: Array, bulge: Array) -> Array:
-        s, h, rise = fraction.astype(y0.dtype), length.astype(y0.dtype), y1 - y0
-        bend = (1 - s) * (h * k0 - rise) - s * (h * k1 - rise) + s * (1 - s) * bulge
-        return (1 - s) * y0 + s * y1 + s * (1 - s) * bend + beyond.astype(y0.dtype) * k1
+    return at_fraction(step, fraction, beyond)
 
-    return [*map(value, step.y0, step.y1, step.first_slope, step.last_slope, step.bulge)]
+
+def at_fraction(step: Step, fraction: Time, beyond: Time | float = 0.0) -> State:
+    """The state after that fraction of the step, moved along the last slope by `beyond`."""
+    s, rest, length = fraction, 1 - fraction, step.t1 - step.t0
+    share = s * s * (3 - 2 * s)
+    weights = 1 - share, share, length * s * rest**2, beyond - length * s**2 * rest, (s * rest) ** 2
+    leaves = zip(step.y0, step.y1, step.first_slope, step.last_slope, step.bulge, strict=True)
+    return [_weighted_sum(weights, parts) for parts in leaves]

@@ -39,6 +39,9 @@ class Inputs(NamedTuple):
     limits: Limits
     args: list[Any]  # every array that the field uses: given, captured or constant
 
+    def with_args(self, chosen: dict[int, Any]) -> "Inputs":
+        return self._replace(args=[chosen.get(position, x) for position, x in enumerate(self.args)])
+
 
 class LaneAxis(NamedTuple):
     """One `vmap` around a solve."""
@@ -126,6 +129,14 @@ def copies(array: Array, count: int, axis: int = 0) -> Array:
     """`count` copies of `array`, along a new axis."""
     kept = [dimension + (dimension >= axis) for dimension in range(array.ndim)]
     return jax.lax.broadcast_in_dim(array, (*array.shape[:axis], count, *array.shape[axis:]), kept)
+
+
+def read_row(rows: Array, row: Any, axis: int = 0) -> Array:
+    return jax.lax.dynamic_index_in_dim(rows, row, axis, False, allow_negative_indices=False)
+
+
+def with_row(rows: Array, value: Array, row: Any, axis: int = 0) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, value, row, axis, allow_negative_indices=False)
 
 
 def direction(ts: Float[Array, " times"]) -> Time:

@@ -11,11 +11,11 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.lax import dynamic_index_in_dim, dynamic_update_index_in_dim
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.ode.step import State
-from objmod.ode.system import copies
+from objmod.ode.step import State, unfused
+from objmod.ode.system import copies, read_row, with_row
 
 
 class Record(NamedTuple):
@@ -27,8 +27,8 @@ class Record(NamedTuple):
 
 class Tape(NamedTuple):
     rows: Record  # each array with an axis for the records, after those for the lanes
-    order: Int[Array, " checkpoints"]  # the rows from the bottom of the stack to its top
-    levels: Int[Array, " checkpoints"]  # in that order; one of a higher level is kept for longer
+    heights: Int[Array, " checkpoints"]  # of each row in the stack, whose bottom is at 0
+    levels: Int[Array, " checkpoints"]  # by height; a record of a higher level is kept for longer
     depth: Int[Array, ""]
 
     @classmethod
@@ -37,42 +37,43 @@ class Tape(NamedTuple):
         size = max(checkpoints, 2)  # the initial state, and the step at hand
         axis = record.t.ndim
         rows = jax.tree.map(lambda x: copies(jnp.zeros_like(x), size, axis), record)
-        order = jnp.arange(size, dtype=jnp.int32)
-        return cls(rows, order, jnp.zeros_like(order), jnp.int32(1))
+        return cls(rows, *map(jnp.asarray, (_upto(size), 0 * _upto(size), np.int32(1))))
+
+    def _top_row(self) -> Int[Array, ""]:
+        return jnp.max(jnp.where(self.heights == self.depth - 1, _upto(len(self.heights)), 0))
 
     def top(self) -> Record:
-        row, axis = self.order[self.depth - 1], self.rows.t.ndim - 1
-        return jax.tree.map(lambda x: dynamic_index_in_dim(x, row, axis, False), self.rows)
+        row, axis = self._top_row(), self.rows.t.ndim - 1
+        return jax.tree.map(lambda x: read_row(x, row, axis), self.rows)
 
     def with_top(self, record: Record) -> Self:
-        row, axis = self.order[self.depth - 1], record.t.ndim
-        put = functools.partial(dynamic_update_index_in_dim, index=row, axis=axis)
+        put = functools.partial(with_row, row=self._top_row(), axis=record.t.ndim)
         return self._replace(rows=jax.tree.map(put, self.rows, record))
 
     def in_use(self) -> Bool[Array, " checkpoints"]:
         """For each row, whether it is on the stack."""
-        is_below = jnp.arange(len(self.order)) < self.depth
-        return jnp.zeros_like(is_below).at[self.order].set(is_below)
+        return self.heights < self.depth
 
     def trimmed(self, is_needed: Bool[Array, " checkpoints"]) -> Self:
         """The tape without the rows above the highest one that is needed."""
-        heights = jnp.arange(1, len(self.order) + 1, dtype=jnp.int32)
-        is_kept = is_needed[self.order] & (heights <= self.depth)
-        return self._replace(depth=jnp.max(jnp.where(is_kept, heights, 0)))
+        depth = jnp.max(jnp.where(is_needed & self.in_use(), self.heights + 1, 0))
+        return self._replace(depth=depth)
 
     def pushed(self, is_wanted: Bool[Array, ""]) -> Self:
         """The tape with a new top, yet to be written, if one is wanted."""
-        order, levels, size = self.order, self.levels, len(self.order)
-        position = jnp.arange(size, dtype=jnp.int32)
-        above = jnp.roll(levels, -1)
+        rows, heights, levels, depth = self
+        last, height, is_wanted = len(heights) - 1, _upto(len(heights)), unfused(is_wanted)
         # The latest record below one of a higher level goes. If there is none the top goes, and
-        # its successor has the next level. The bottom, at position 0, always stays.
-        outranked = jnp.max(jnp.where((levels < above) & (position < size - 1), position, 0))
-        is_full = self.depth == size
-        freed = jnp.where(is_full, jnp.where(outranked > 0, outranked, size - 1), size - 1)
-        level = jnp.where(is_full & (outranked == 0), levels[-1] + 1, 0)
-        depth = jnp.minimum(self.depth + 1, size)
-        order = jnp.where(position < freed, order, jnp.roll(order, -1).at[-1].set(order[freed]))
-        levels = jnp.where(position == depth - 1, level, jnp.where(position < freed, levels, above))
-        new = zip((order, levels, depth), self[1:], strict=True)
-        return type(self)(self.rows, *(jnp.where(is_wanted, a, b) for a, b in new))
+        # its successor has the next level. The bottom always stays.
+        outranked = jnp.max(jnp.where(levels[:-1] < levels[1:], height[:-1], 0))
+        overflows = is_wanted & (depth > last)
+        freed = jnp.where(overflows & (outranked > 0), outranked, last)
+        level = jnp.where(overflows & (outranked == 0), levels[-1] + 1, 0)
+        heights = jnp.where(heights == freed, last, heights - (heights > freed))
+        levels = jnp.where(height < freed, levels, jnp.concatenate([levels[1:], levels[-1:]]))
+        levels = jnp.where(is_wanted & (height == jnp.minimum(depth, last)), level, levels)
+        return type(self)(rows, heights, levels, jnp.minimum(depth + is_wanted, last + 1))
+
+
+def _upto(size: int) -> Int[np.ndarray, " size"]:
+    return np.arange(size, dtype=np.int32)  # a constant, where JAX's would be one more kernel

@@ -1,24 +1,24 @@
 """The value at a time that a solve did not reach: NaN, with NaN for each derivative that uses it.
 
 A plain NaN will not do. As a constant its gradient is zero, and as a factor it also spoils the
-gradient of a loss that leaves it out. So it is a primitive: an unknown function of `link`, a
-weighted sum of the solve's inputs. Its derivatives are that function times tangents and
-cotangents, the *factors*. The product is NaN, or zero if a factor is.
+gradient of a loss that leaves it out. So it is a primitive: an unknown function of a *link*, a
+weighted sum of the inputs that the solver gives in place of each such state. Its derivatives are
+that function times tangents and cotangents, the *factors*: NaN, or zero if a factor is.
 """
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from objmod.core.jax_internals import as_array, define_primitive, is_linear, is_zero
 from objmod.core.kinds import is_inexact
 from objmod.ode.failure import batch_elementwise
 from objmod.ode.step import State
+from objmod.ode.system import Inputs
 
 
 def _value(is_unknown: Any, link: Any, *factors: Any) -> list[Any]:
@@ -55,25 +55,41 @@ def _unknown(*operands: Any) -> Any:
     return _unknown_p.bind(*operands)[0]
 
 
-def _total(number: int, array: Any) -> Float[Array, ""]:
-    """A sum with irrational weights, so that tangents such as (1, -1) do not cancel."""
-    weights = jnp.sqrt(jax.lax.iota(jnp.float32, array.size) + math.e * (number + 1))
+def _total(number: int, array: Any, is_weighted: bool) -> Float[Array, ""]:
     real = array.real + math.pi * array.imag if jnp.iscomplexobj(array) else array
-    return jnp.sum(real.astype(jnp.float32) * weights.reshape(array.shape))
+    real = real.astype(jnp.float32)
+    if is_weighted:
+        weights = jnp.sqrt(jax.lax.iota(jnp.float32, array.size) + math.e * (number + 1))
+        real *= weights.reshape(array.shape)
+    return jnp.sum(real)
 
 
-def mark_unreached(ys: State, is_reached: Bool[Array, " times"], inputs: Sequence[Any]) -> State:
-    """`ys`, with NaN at each time that was not reached, as a function of all the `inputs`."""
-    link = sum(_total(number, array) for number, array in enumerate(inputs) if is_inexact(array))
+def link_unreached(
+    inputs: Inputs, ys: State, reached: Int[Array, ""], is_weighted: bool = True
+) -> State:
+    """`ys`, where the states after the first `reached` depend on all the `inputs`.
+
+    The weights are irrational, so that tangents such as (1, -1) do not cancel. A gradient needs
+    none, since only zero or NaN is pulled back.
+    """
+    arrays = filter(is_inexact, [*inputs.y0, inputs.ts, *inputs.args])
+    link = sum(_total(number, array, is_weighted) for number, array in enumerate(arrays))
+
+    def linked(y: Any) -> Any:
+        is_reached = jnp.arange(y.shape[0]).reshape(-1, *[1] * (y.ndim - 1)) < reached
+        both_parts = link * (1 + 1j) if jnp.iscomplexobj(y) else link
+        return jnp.where(is_reached, y, jnp.astype(both_parts, y.dtype))
+
+    return [*map(linked, ys)]
+
+
+def mark_unreached(ys: State, is_reached: Bool[Array, " times"]) -> State:
+    """Linked `ys`, with NaN at each time that was not reached."""
 
     def mark(y: Any) -> Any:
-        zeros = jnp.zeros_like(y.real)
-        is_known = is_reached.reshape(-1, *[1] * (y.ndim - 1)) | (zeros != 0)
-
-        operands = ~is_known, zeros + jnp.astype(link, zeros.dtype)
-        gap = _unknown(*operands)
         if jnp.iscomplexobj(y):
-            gap = jax.lax.complex(gap, _unknown(*operands))
-        return jnp.where(is_known, y, 0) + gap
+            return jax.lax.complex(mark(y.real), mark(y.imag))
+        is_known = is_reached.reshape(-1, *[1] * (y.ndim - 1)) | (jnp.zeros_like(y) != 0)
+        return jnp.where(is_known, y, 0) + _unknown(~is_known, y)
 
     return [*map(mark, ys)]
