@@ -15,11 +15,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from objmod.core.jax_internals import zeros_of_type
 from objmod.ode.control import allowed_errors, norm
-from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increments, unfused
+from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increments
 from objmod.ode.system import Inputs, System, copies
 
 _SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
@@ -27,14 +27,7 @@ _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over
 _STAGES = len(ERROR)
 # For each stage, its node and the weights of the stages before it.
 _TABLE = [[min(sum(row), 1), *row, *[0] * (len(ROWS) - len(row))] for row in ((), *ROWS)]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))  # traced and compiled once for each size
-def _signed_numbers(size: Any, is_unit: bool, seed: Int[Array, ""]) -> Float[Array, " size"]:
-    index = jax.lax.iota(jnp.uint32, size) + unfused(seed)
-    uniform = (index * index * jnp.uint32(2654435761) >> 16).astype(jnp.float32) / 2**15 - 1
-    scale = jax.lax.rsqrt(jnp.asarray(size, jnp.float32)) if is_unit else 1
-    return unfused((uniform + jnp.copysign(0.5, uniform)) * scale)
+_LARGEST_CONSTANT = 2**14  # in elements: up to here a constant compiles sooner than its formula
 
 
 def _scattered(aval: Any, seed: int, is_unit: bool = False) -> Any:
@@ -42,7 +35,13 @@ def _scattered(aval: Any, seed: int, is_unit: bool = False) -> Any:
 
     Each is of size 0.5 to 1.5, or with `is_unit` all together are of about length 1.
     """
-    numbers = _signed_numbers(aval.size, is_unit, np.uint32(7919 * seed + 1))
+    size = aval.size
+    xp: Any = np if isinstance(size, int) and size <= _LARGEST_CONSTANT else jnp
+    index = xp.arange(size, dtype=np.uint32) + np.uint32(7919 * seed + 1)
+    uniform = (index * index * np.uint32(2654435761) >> 16).astype(np.float32) / 2**15 - 1
+    numbers = uniform + xp.copysign(0.5, uniform)
+    if is_unit:
+        numbers /= xp.sqrt(xp.asarray(size, np.float32))
     return zeros_of_type(aval) + numbers.reshape(aval.shape).astype(aval.dtype)
 
 

@@ -161,6 +161,13 @@ def test_the_derivative_is_right_in_directions_that_y_does_not_take(mode):
     assert_near(jax.jit(jax.vmap(jacobian))(matrices, y0s), expm(2 * matrices), 5e-4)
 
 
+def test_the_gradient_is_right_for_a_large_state_at_rest():
+    def loss(y0):
+        return solve(lambda y, t: -20 * y, y0, [0, 0.25], tol=1e-5)[-1].sum()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(jnp.zeros(20_000)), np.exp(-5), rtol=1e-3)
+
+
 def test_a_gradient_through_relu_takes_the_steps_of_the_plain_solve():
     def loss(mlp):
         y0 = jax.random.normal(key(), (8, 4))
