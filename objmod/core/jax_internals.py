@@ -22,7 +22,8 @@ from jax.extend.linear_util import WrappedFun
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from objmod.core.static import Identity, cell_value, fingerprint
+from objmod.core.routes import cell_value
+from objmod.core.static import Identity, fingerprint
 
 # Traces
 

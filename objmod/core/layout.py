@@ -123,9 +123,16 @@ class Layout:
                 ancestors.remove(stack.pop()[0])
 
     @functools.cached_property
-    def all_paths(self) -> list[list[str]]:
-        """Every path to each array that passes no module twice."""
-        found: list[list[str]] = [[] for _ in self.owners]
+    def all_paths(self) -> dict[int, list[str]]:
+        return self._every_path(to_arrays=True)
+
+    @functools.cached_property
+    def all_module_paths(self) -> dict[int, list[str]]:
+        return self._every_path(to_arrays=False)
+
+    def _every_path(self, to_arrays: bool) -> dict[int, list[str]]:
+        """For each array or each node, every path that passes no module twice, depth first."""
+        found: dict[int, list[str]] = {}
         ancestors = {ROOT}
         stack = [(ROOT, "", iter(self.members[ROOT]))]
         for _ in range(_MOST_PATHS):
@@ -133,22 +140,24 @@ class Layout:
                 return found
             _, prefix, members = stack[-1]
             for path, target, is_array, _ in members:
-                if is_array:
-                    found[target].append(join(prefix, path))
-                elif target not in ancestors:
+                is_entered = not is_array and target not in ancestors
+                if is_array if to_arrays else is_entered:
+                    found.setdefault(target, []).append(join(prefix, path))
+                if is_entered:
                     ancestors.add(target)
                     stack.append((target, join(prefix, path), iter(self.members[target])))
                     break
             else:
                 ancestors.remove(stack.pop()[0])
+        fix = "by kind or by class, and name each array by its first path"
         raise StructureError(
             "These modules are shared along too many paths to list them all.\n"
-            "Select by kind or by class, and name each array by its first path."
+            f"Select {fix if to_arrays else 'them by class'}."
         )
 
     @functools.cached_property
     def _index_of_any(self) -> dict[str, int]:
-        return {path: index for index, paths in enumerate(self.all_paths) for path in paths}
+        return {path: index for index, paths in self.all_paths.items() for path in paths}
 
     def find(self, path: str) -> int | None:
         """The index of the array at `path`, which may be any of its paths."""

@@ -89,9 +89,8 @@ class Module(Node, metaclass=_ModuleMeta):
 
         @property
         def __dict__(self) -> dict[str, Any]:
-            return fields_of(
-                self
-            )  # through the scope, or a trace of `vars(m)` would keep old weights
+            # Through the scope, or a trace of `vars(module)` would keep old weights.
+            return fields_of(self)
 
     def __hash__(self) -> NoReturn:
         raise TypeError(

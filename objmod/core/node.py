@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from objmod.core.kinds import Kind
 
 Fields: TypeAlias = dict[str, Any]
+FieldId: TypeAlias = tuple[int, str]  # the id of a module, and the name of a field
 
 # Marks are stored as one more field, so whatever copies or checks fields covers them too.
 MARKS = "__marks__"

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import (
+    CellType,
     CodeType,
     FrameType,
     FunctionType,
@@ -71,11 +72,15 @@ class Link(NamedTuple):
     value: Any
 
 
-def read_cell(function: Any, name: str) -> Any:
+def cell_value(cell: CellType) -> Any:
     try:
-        return cell_of(function, name).cell_contents
+        return cell.cell_contents
     except ValueError:
         return UNBOUND
+
+
+def read_cell(function: Any, name: str) -> Any:
+    return cell_value(cell_of(function, name))
 
 
 def cell_of(function: Any, name: str) -> Any:

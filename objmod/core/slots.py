@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from objmod.core.errors import BadValueError
-from objmod.core.node import Node
+from objmod.core.narrowing import would_wrap, wrapping_error
+from objmod.core.node import FieldId, Node
 from objmod.core.scope import fields_of, write_all
-from objmod.core.tree import arrays_of, with_arrays, would_wrap
+from objmod.core.tree import arrays_of, with_arrays
 
 SlotId: TypeAlias = tuple[int, str, int]
 Write: TypeAlias = tuple[Node, str, Any]  # a module, the name of a field, and its new value
@@ -37,7 +37,7 @@ class Slot(NamedTuple):
 
 def slot_writes(arrays: Iterable[tuple[Slot, Any]]) -> list[Write]:
     """The writes that put each array in its slot. Containers are replaced, not edited."""
-    by_field: dict[tuple[int, str], tuple[Node, dict[int, Any]]] = {}
+    by_field: dict[FieldId, tuple[Node, dict[int, Any]]] = {}
     for (module, name, position), array in arrays:
         by_field.setdefault((id(module), name), (module, {}))[1][position] = array
     writes = []
@@ -56,11 +56,7 @@ def storable(array: Any) -> Any:
     """`array` as a module holds it: a JAX array that is not weakly typed."""
     if isinstance(array, (np.ndarray, np.generic)):
         if would_wrap(array):
-            raise BadValueError(
-                f"A module cannot hold {array.dtype} values from {array.min()} to {array.max()}, "
-                "which JAX would wrap round to fit 32 bits.\nBring them into range, convert them "
-                "to floats, or turn on jax_enable_x64."
-            )
+            raise wrapping_error(array, f"A module cannot hold {array.dtype}")
         return jnp.array(array)
     if getattr(array, "weak_type", False) and not isinstance(array, jax.ShapeDtypeStruct):
         return jax.lax.convert_element_type(array, array.dtype)

@@ -19,10 +19,9 @@ import jax.numpy as jnp
 from objmod.core.errors import StaleWarning
 from objmod.core.jax_internals import EAGER, staging_trace, twin_of
 from objmod.core.lost_updates import caller
-from objmod.core.node import Fields, Node, label
+from objmod.core.node import FieldId, Fields, Node, label
 from objmod.core.tree import arrays_of, is_array, with_arrays
 
-FieldId: TypeAlias = tuple[int, str]  # the id of a module, and the name of a field
 Twins: TypeAlias = dict[int, weakref.ref[Any]]  # by their ids
 
 

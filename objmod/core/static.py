@@ -11,7 +11,7 @@ import logging
 import numbers
 import weakref
 from collections.abc import Hashable
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -19,7 +19,16 @@ import numpy as np
 
 from objmod.core.names import is_installed, is_library, names_in
 from objmod.core.node import Marks, Node
-from objmod.core.routes import CONTAINERS, UNBOUND, Reach, Walk, is_data, is_function, read_keys
+from objmod.core.routes import (
+    CONTAINERS,
+    UNBOUND,
+    Reach,
+    Walk,
+    cell_value,
+    is_data,
+    is_function,
+    read_keys,
+)
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, type(...), Marks})
 MOST_BYTES = 4096  # of a NumPy array whose values count, as they may be edited in place
@@ -72,13 +81,6 @@ class Keyed:
 
     key: Hashable
     value: Any = dataclasses.field(compare=False)
-
-
-def cell_value(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
 
 
 def fingerprint(value: Any, policy: Policy = ARGUMENT) -> Hashable:

@@ -68,20 +68,6 @@ def is_array(value: Any) -> bool:
     return False
 
 
-def is_narrowed(value: Any) -> bool:
-    """Whether it is NumPy integers of a dtype that is wider than JAX's."""
-    is_integer = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"
-    return is_integer and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
-
-
-def would_wrap(value: Any) -> bool:
-    if not is_narrowed(value):
-        return False
-    # On a batch of labels, this is quicker than finding the least and the greatest.
-    narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
-    return bool(np.count_nonzero(narrowed != value))
-
-
 def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
     """The form and children of a container, or `None` for a leaf."""
     cls = type(value)
@@ -164,7 +150,7 @@ def is_immutable(container: Any) -> bool:
     return callable(container) and is_library(type(container).__module__)  # a method or a transform
 
 
-def _static_fields(container: Any, keys: Sequence[str]) -> list[Any]:
+def static_fields(container: Any, keys: Sequence[str]) -> list[Any]:
     """What a registered dataclass keeps in its treedef, where JAX takes 1 and 1.0 for equal."""
     fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
     is_by_name = {field.name for field in fields}.issuperset(keys)
@@ -192,7 +178,7 @@ class Leaves:
             form, children = opened
             settings = ()
             if form.tag is jtu.PyTreeDef:
-                settings = tuple(fingerprint(x, policy) for x in _static_fields(tree, form.keys))
+                settings = tuple(fingerprint(x, policy) for x in static_fields(tree, form.keys))
             if array_types.issuperset(map(type, children)):
                 self.arrays += children
                 return Branch(form, (ARRAY,) * len(children), settings)

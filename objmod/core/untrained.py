@@ -10,8 +10,9 @@ from objmod.core.declarations import is_number
 from objmod.core.kinds import is_inexact
 from objmod.core.lost_updates import caller
 from objmod.core.node import MARKS, NO_MARKS, Node, label
+from objmod.core.routes import cell_value
 from objmod.core.scope import fields_of
-from objmod.core.static import cell_value, is_users_function
+from objmod.core.static import is_users_function
 from objmod.core.tree import arrays_of, is_array
 
 _MOST_WRAPPERS = 8

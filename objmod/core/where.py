@@ -1,22 +1,18 @@
 """A `where` selects modules and records by path or class, as a filter selects arrays."""
 
-import functools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from types import EllipsisType, UnionType
 from typing import Any, TypeAlias
 
-from objmod.core.errors import BadTypeError, StructureError
+from objmod.core.errors import BadTypeError
 from objmod.core.filters import All, Not
 from objmod.core.kinds import is_kind
-from objmod.core.layout import ROOT, Layout
+from objmod.core.layout import Layout
 from objmod.core.messages import describe
 from objmod.core.node import Node
-from objmod.core.tree import join
 
 Where: TypeAlias = "str | type | UnionType | EllipsisType | All | Not | tuple[Where, ...]"
-
-_MOST_PATHS = 1_000_000
 
 
 def parts_of(where: Any) -> list[Any]:
@@ -56,27 +52,5 @@ def _matches(where: Any, paths: Sequence[str], module: Node | None) -> bool:
 def paths_for(where: Any, layout: Layout) -> dict[int, list[str]]:
     """Each node's paths, depth first. Only a glob needs more than the first."""
     if any(isinstance(part, str) for part in parts_of(where)):
-        return _all_paths(layout)
+        return layout.all_module_paths
     return {node: [path] for node, path in layout.module_paths.items()}
-
-
-@functools.lru_cache(maxsize=32)
-def _all_paths(layout: Layout) -> dict[int, list[str]]:
-    found: dict[int, list[str]] = {}
-    ancestors = {ROOT}
-    stack = [(ROOT, "", iter(layout.members[ROOT]))]
-    for _ in range(_MOST_PATHS):
-        if not stack:
-            return found
-        _, prefix, members = stack[-1]
-        for path, target, is_array, _ in members:
-            if not is_array and target not in ancestors:
-                ancestors.add(target)
-                found.setdefault(target, []).append(join(prefix, path))
-                stack.append((target, join(prefix, path), iter(layout.members[target])))
-                break
-        else:
-            ancestors.remove(stack.pop()[0])
-    raise StructureError(
-        "These modules are shared along too many paths to list them all.\nSelect them by class."
-    )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from objmod.core.tree import would_wrap
+from objmod.core.narrowing import would_wrap
 from objmod.lifting.lift import LiftedCall
 
 _PAGE = 'See "Escaped tracers" in the manual, docs/debugging.md.'
@@ -53,7 +53,7 @@ def run_directly(fn: Any, args: Any, kwargs: Any) -> Any:
 
 
 def diagnose(error: Exception, again: Callable[[], Any]) -> None:
-    """Improve an error that is leaving a transform. `again()` repeats the transform's call."""
+    """Find the line that made a NaN, by calling `again()`, or say how a tracer escaped."""
     callers = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
     notes = getattr(error, "__notes__", ())
     if isinstance(error, FloatingPointError):

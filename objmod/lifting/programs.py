@@ -40,9 +40,13 @@ class Program:
     writes: tuple[int, ...]
     fingerprint: Hashable
 
+    def outcome_arrays(self, arguments: Sequence[Any], env: Environment) -> list[Any]:
+        """The result's arrays, and then those that it writes."""
+        return replay(self.jaxpr, *arguments, *[env[number] for number in self.inputs])
+
     def __call__(self, arguments: Sequence[Any], env: Environment) -> tuple[list[Any], Environment]:
         """The result's arrays, and the environment afterwards."""
-        outputs = replay(self.jaxpr, *arguments, *[env[number] for number in self.inputs])
+        outputs = self.outcome_arrays(arguments, env)
         count = len(outputs) - len(self.writes)
         return outputs[:count], env | dict(zip(self.writes, outputs[count:], strict=True))
 
@@ -50,7 +54,7 @@ class Program:
 class Linked:
     """Programs for `stages`. A transform `keeps_records` if it commits all of their outputs."""
 
-    def __init__(self, stages: Sequence[StagedCall], *_: Any, keeps_records: bool = False):
+    def __init__(self, stages: Sequence[StagedCall], *, keeps_records: bool = False):
         for staged in () if keeps_records else stages:
             refuse_uncounted(staged.outcome.records)
         self._is_staging = staging_trace(current_trace()) is not None
@@ -90,8 +94,7 @@ def run_afresh(fn: Any, args: Any, kwargs: Any) -> Any:
 
 def once(programs: Sequence[Program], _: None, env: Environment, arrays: Any) -> list[Any]:
     """The policy that runs one program, and gives all the arrays of its outcome."""
-    outputs, after = programs[0](arrays, env)
-    return [*map(jnp.asarray, [*outputs, *[after[number] for number in programs[0].writes]])]
+    return [*map(jnp.asarray, programs[0].outcome_arrays(arrays, env))]
 
 
 @functools.lru_cache(maxsize=128)

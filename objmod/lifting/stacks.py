@@ -18,7 +18,7 @@ import numpy as np
 from objmod.core.errors import BadValueError, StructureError
 from objmod.core.graph import Flat, flatten, flatten_loose, flatten_unchecked
 from objmod.core.messages import describe, only_size
-from objmod.core.node import Node, label
+from objmod.core.node import FieldId, Node, label
 from objmod.core.outlines import Difference, first_difference
 from objmod.core.scope import Scope, write_all
 from objmod.core.slots import Slot, SlotId, Write, slot_writes
@@ -34,7 +34,7 @@ from objmod.lifting.values import in_order_of, numbers_to_arrays
 class Part(NamedTuple):
     steps: int | slice  # for a slice, every array below has a leading axis
     y: Any
-    rewrites: dict[tuple[int, str], Write]  # of layers, by the module's id and the field
+    rewrites: dict[FieldId, Write]  # of layers
     updates: dict[SlotId, Any]  # of stacked arrays
     kept: set[int]  # the ids of the modules that outlive the steps, and so are not stacked
 

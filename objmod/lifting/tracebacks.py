@@ -106,8 +106,12 @@ def _drop_frames(error: Exception, links: list[TracebackType]) -> None:
     error.with_traceback(kept)
 
 
-def explain(error: Exception) -> None:
-    """Note which nested module raised `error`, and take objmod's frames out of its traceback."""
+def explain(error: Exception, again: Callable[[], Any]) -> None:
+    """Note the cause of `error` and the module that raised it, and drop objmod's frames.
+
+    Call this as the error leaves a transform. `again()` repeats the transform's call.
+    """
+    diagnose(error, again)
     links, link = [], error.__traceback__
     while link is not None:
         links.append(link)
@@ -127,8 +131,7 @@ def explained(transform: Callable[P, R]) -> Callable[P, R]:
         try:
             return transform(*args, **kwargs)
         except Exception as error:
-            diagnose(error, functools.partial(transform, *args, **kwargs))
-            explain(error)
+            explain(error, functools.partial(transform, *args, **kwargs))
             raise
 
     return call

@@ -11,7 +11,6 @@ import jax.tree_util as jtu
 from objmod.core.errors import BadTypeError
 from objmod.core.names import is_pickled_by_value
 from objmod.core.static import Keyed, fingerprint
-from objmod.lifting.debugging import diagnose
 from objmod.lifting.tracebacks import explain
 
 
@@ -35,8 +34,7 @@ class Transformed:
         try:
             return self._run(self._fn, args, kwargs, **self._options)
         except Exception as error:
-            diagnose(error, functools.partial(self, *args, **kwargs))
-            explain(error)
+            explain(error, functools.partial(self, *args, **kwargs))
             raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Self | MethodType:

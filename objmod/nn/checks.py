@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 import objmod as om
-from objmod.core.tree import would_wrap
+from objmod.core.narrowing import would_wrap
 
 
 class LayerError(om.StructureError, ValueError):

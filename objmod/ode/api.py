@@ -137,7 +137,7 @@ def filter_odeint(
     field = Field(fn, y0, args, writes)
     times = options.checked_times(ts, field.y0, may_be_endless="event" in diffrax_options)
     staged = field.stage(times[0], [rtol, atol, hmax])
-    linked = Linked([staged], fn, args)
+    linked = Linked([staged])
     streams = {}
     for number, slot in linked.slots.items():
         if isinstance(slot.module, Rng) and slot.field == "key":

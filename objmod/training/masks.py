@@ -10,7 +10,8 @@ from objmod.core.filters import All, Filter, Not, matcher, select
 from objmod.core.graph import survey
 from objmod.core.kinds import Param
 from objmod.core.messages import describe
-from objmod.core.static import cell_value, parts_within
+from objmod.core.routes import cell_value
+from objmod.core.static import parts_within
 
 
 def mask(model: Any, filter: Filter, *, wrt: Filter = Param) -> dict[str, bool]:

@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool, Int
 from objmod.core.errors import BadTypeError, BadValueError, StructureError
 from objmod.core.graph import Flat
 from objmod.core.jax_internals import retyped, varying_axes
+from objmod.core.narrowing import refuse_wrapping
 from objmod.core.outlines import Difference, first_difference
 from objmod.lifting.changes import refuse_reshaping
 from objmod.lifting.debugging import is_jit_disabled, run_directly
 from objmod.lifting.lift import LiftedCall
-from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.rebinding import refusing_rebinds
 from objmod.lifting.staging import StagedCall

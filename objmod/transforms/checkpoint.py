@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from objmod.core.tree import would_wrap
+from objmod.core.narrowing import would_wrap
 from objmod.lifting.debugging import is_jit_disabled, run_directly
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.wrapper import wrap

@@ -15,10 +15,10 @@ from objmod.core.errors import BadTypeError, StructureError
 from objmod.core.graph import Flat, GraphDef, flatten, flatten_unchecked, unflatten
 from objmod.core.kinds import is_inexact
 from objmod.core.messages import as_tuple
+from objmod.core.narrowing import refuse_wrapping
 from objmod.core.node import Fields, Node
 from objmod.core.scope import Scope
 from objmod.lifting.changes import refuse_writes
-from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.tangents import Template
 from objmod.lifting.values import numbers_to_arrays
 from objmod.lifting.wrapper import Transformed, wrap

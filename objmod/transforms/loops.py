@@ -23,13 +23,13 @@ from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.graph import flatten_loose
 from objmod.core.jax_internals import slice_type, varying_axes
 from objmod.core.messages import as_tuple, describe
+from objmod.core.narrowing import refuse_wrapping
 from objmod.core.scope import Scope
 from objmod.core.tree import is_array
 from objmod.lifting.carry import Carry
 from objmod.lifting.changes import refuse_reshaping
 from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall, atomically
-from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.programs import Environment, Linked, Program, once
 from objmod.lifting.rebinding import refusing_rebinds
 from objmod.lifting.records import Steps
@@ -208,13 +208,13 @@ def filter_scan(
 
 
 def _checked_unroll(unroll: Any) -> int:
-    if not _is_integer(unroll, jnp.bool_) or isinstance(unroll, jax.core.Tracer) or unroll < 0:
+    if not _is_one_integer(unroll, jnp.bool_) or isinstance(unroll, jax.core.Tracer) or unroll < 0:
         raise BadValueError(f"unroll is a count of steps or a bool, not {describe(unroll)}.")
     # JAX reads 0 as "all the steps", and a cache would take `True` for 1 and `False` for 0.
     return int(not unroll) if jnp.result_type(unroll) == jnp.bool_ else int(unroll)
 
 
-def _is_integer(value: Any, *others: Any) -> bool:
+def _is_one_integer(value: Any, *others: Any) -> bool:
     if not is_array(value) and not isinstance(value, int | np.generic):
         return False
     dtype = jnp.result_type(value)
@@ -314,7 +314,11 @@ def filter_while_loop(
     check_functions("filter_while_loop", cond_fn=cond_fn, body_fn=body_fn)
     refuse_wrapping(init, "init")
     if max_steps is not None:
-        if not _is_integer(max_steps) or isinstance(max_steps, jax.core.Tracer) or max_steps < 0:
+        if (
+            not _is_one_integer(max_steps)
+            or isinstance(max_steps, jax.core.Tracer)
+            or max_steps < 0
+        ):
             raise BadValueError(
                 f"max_steps is a whole number that is not traced, not {describe(max_steps)}.\n"
                 "Test a traced limit in the predicate, and give its greatest value here."
@@ -419,7 +423,7 @@ def filter_fori_loop(
     check_functions("filter_fori_loop", body_fn=body_fn)
     given: list[Any] = [lower, upper]
     given = [jnp.asarray(x) if jax.export.is_symbolic_dim(x) else x for x in given]
-    if not all(map(_is_integer, given)):
+    if not all(map(_is_one_integer, given)):
         raise BadTypeError(
             f"filter_fori_loop was given the bounds {describe(lower)} and {describe(upper)}.\n"
             "Each must be one integer."

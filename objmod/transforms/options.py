@@ -26,7 +26,6 @@ _INSTEAD = {
     "in_nzs": "Choose what is differentiated with wrt.",
     "saveable_args": "Use om.filter_checkpoint to choose what is stored.",
     "symbolic_zeros": "Leave it out: the rule gets arrays of zeros.",
-    "operand": "Pass the operands by position.",
 }
 
 

@@ -16,13 +16,13 @@ from objmod.core.errors import BadTypeError, BadValueError, MutationError
 from objmod.core.graph import flatten_unchecked
 from objmod.core.jax_internals import type_on_mesh, varying_axes
 from objmod.core.messages import describe
+from objmod.core.narrowing import refuse_wrapping
 from objmod.core.slots import Slot
 from objmod.lifting.axes import Axes
 from objmod.lifting.changes import where
 from objmod.lifting.debugging import is_locating
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
 from objmod.lifting.lift import LiftedCall
-from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.staging import StagedCall, StagingScope
 from objmod.lifting.wrapper import wrap
@@ -129,8 +129,7 @@ def _run(programs: Sequence[Program], options: Any, env: Environment, arrays: An
     gathered = functools.partial(_gathered, axes)
 
     def on_device(env: Environment, *arrays: Any) -> Any:
-        outputs, after = programs[0](arrays, env)
-        return *outputs, *[after[number] for number in programs[0].writes]
+        return tuple(programs[0].outcome_arrays(arrays, env))
 
     specs = {"in_specs": (_WHOLE, *in_specs), "out_specs": out_specs}
     whole = {number: gathered(array, _WHOLE) for number, array in env.items()}

@@ -10,9 +10,9 @@ from objmod.core.errors import BadTypeError, BadValueError
 from objmod.core.graph import Flat
 from objmod.core.jax_internals import are_batched
 from objmod.core.messages import describe, only_size
+from objmod.core.narrowing import refuse_wrapping
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
 from objmod.lifting.lift import LiftedCall
-from objmod.lifting.narrowing import refuse_wrapping
 from objmod.lifting.wrapper import wrap
 from objmod.transforms.options import given, refusing
 

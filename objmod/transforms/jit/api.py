@@ -9,7 +9,7 @@ from objmod.core.errors import BadValueError
 from objmod.core.jax_internals import EAGER, current_trace
 from objmod.core.scope import local
 from objmod.core.tokens import watch_notes
-from objmod.lifting.debugging import diagnose, is_checking_numbers, is_jit_disabled, run_directly
+from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled, run_directly
 from objmod.lifting.programs import run_afresh
 from objmod.lifting.tracebacks import explain
 from objmod.lifting.wrapper import Transformed, wrap
@@ -63,8 +63,7 @@ class _Jitted(Transformed):
                         return result
             return _jit(self._current(), args, kwargs, is_top_level)
         except Exception as error:
-            diagnose(error, functools.partial(self, *args, **kwargs))
-            explain(error)
+            explain(error, functools.partial(self, *args, **kwargs))
             raise
 
     def _current(self) -> Function:

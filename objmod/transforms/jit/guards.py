@@ -7,16 +7,17 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import is_
 from types import CellType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
 from objmod.core.jax_internals import TYPE_ATTRIBUTE
-from objmod.core.node import MARKS, Node
+from objmod.core.node import MARKS, FieldId, Node
 from objmod.core.routes import (
     UNBOUND,
     Reach,
     Walk,
+    cell_value,
     read_attribute,
     read_cell,
     read_global,
@@ -25,21 +26,19 @@ from objmod.core.routes import (
 )
 from objmod.core.scope import marks_written
 from objmod.core.slots import Slot
-from objmod.core.static import ATOMS, STORED, Identity, cell_value, changeable_within, fingerprint
+from objmod.core.static import ATOMS, STORED, Identity, changeable_within, fingerprint
 from objmod.core.tree import (
     ARRAY,
     Leaves,
     Skeleton,
-    _static_fields,
     is_array,
     is_immutable,
     keyed_children,
     leaves_of,
     open_container,
+    static_fields,
 )
 from objmod.transforms.jit.routes import Guard, mutable_identities, on_all
-
-FieldId: TypeAlias = tuple[int, str]  # the id of a module, and the name of a field
 
 _MOST_UNROLLED = 256  # a larger container is checked by a loop, or plans would be slow to compile
 
@@ -87,7 +86,7 @@ def editable_parts(value: Any) -> list[Any] | None:
     parts = [value] if type(value) in (list, dict) else []
     if not parts and not is_immutable(value):
         return None
-    for setting in _static_fields(value, opened[0].keys):
+    for setting in static_fields(value, opened[0].keys):
         parts += changeable_within(setting)
     for _, child in keyed_children(*opened):
         if (inner := editable_parts(child)) is None:

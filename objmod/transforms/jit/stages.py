@@ -17,7 +17,7 @@ from objmod.core.jax_internals import EAGER, current_trace, raise_if_invalid_num
 from objmod.core.outlines import first_difference
 from objmod.core.scope import local
 from objmod.core.tokens import watch_notes
-from objmod.lifting.debugging import diagnose, is_checking_numbers, is_jit_disabled, run_directly
+from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled, run_directly
 from objmod.lifting.tracebacks import explain
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.function import Function, structure_and_types
@@ -92,8 +92,7 @@ class Compiled(_Stage, jax.stages.Compiled, Generic[P, R_co]):
         try:
             return self._serve(args, kwargs)
         except Exception as error:
-            diagnose(error, functools.partial(self._serve, args, kwargs))
-            explain(error)
+            explain(error, functools.partial(self._serve, args, kwargs))
             raise
 
     def _serve(self, args: Any, kwargs: Any) -> Any:
