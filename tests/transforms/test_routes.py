@@ -287,6 +287,46 @@ def test_a_flag_or_a_text_that_chooses_the_module_is_watched():
         assert [jitted() for _ in range(3)] == [tasks.weight()] * 3
 
 
+class Heads:
+    def __init__(self):
+        self.heads, self.head_0, self.head_1, self.index = [Gain(2), Gain(3)], Gain(5), Gain(7), 0
+
+    def by_index(self):
+        index = self.index
+        return self.heads[index].w
+
+    def in_order(self):
+        return self.heads[self.index].w - self.heads[1 - self.index].w
+
+    def by_threshold(self):
+        return (self.head_1 if self.index > 0.5 else self.head_0).w
+
+    def by_name(self):
+        return getattr(self, f"head_{self.index}").w
+
+
+@pytest.mark.parametrize("number", [int, np.int64])
+@pytest.mark.parametrize("method", ["by_index", "in_order", "by_threshold", "by_name"])
+def test_a_number_that_chooses_the_module_is_watched(method, number):
+    heads = Heads()
+    jitted = om.filter_jit(eager := getattr(heads, method))
+    for heads.index in map(number, [0, 1, 0]):
+        assert answers(jitted) == [eager()] * 3
+
+
+def test_a_counter_that_can_choose_no_module_causes_no_new_trace():
+    heads, traces = Heads(), []
+
+    @om.filter_jit
+    def total():
+        traces.append(heads.index)
+        return heads.head_0.w + heads.head_1.w
+
+    for heads.index in range(3):
+        assert total() == 12
+    assert traces == [0]
+
+
 @pytest.fixture
 def install(monkeypatch):
     """Makes a Python module that seems to come from an installed package."""

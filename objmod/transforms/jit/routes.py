@@ -10,6 +10,8 @@ from enum import Enum
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from objmod.core.messages import describe
 from objmod.core.names import is_library, names_in
 from objmod.core.node import Node
@@ -39,6 +41,7 @@ from objmod.core.tree import is_array, open_container
 from objmod.transforms.jit.unseen import unseen_state
 
 Measure = Callable[[Any], Hashable]
+_ANY_CHOOSER = bool, str, Enum, int, float, np.number, np.bool_
 
 
 class Guard(NamedTuple):
@@ -182,7 +185,8 @@ class Routes:
 
     def __init__(self, roots: list[Any], first_static: int, used: set[int], sought: set[int]):
         self._named = Walk(roots, Reach.READ)
-        reach = Reach.INSTALLED if sought - self._named.modules.keys() else Reach.ANY
+        is_computed = bool(sought - self._named.modules.keys())  # as by `getattr(self, name)`
+        reach = Reach.INSTALLED if is_computed else Reach.ANY
         self._any = Walk(roots, reach)
         data = self._any.data
         if data and (sought - self._any.modules.keys() or _may_hold_modules(data)):
@@ -190,6 +194,7 @@ class Routes:
         self.reachable = self._any.modules
         self._unnamed = used - self._named.modules.keys()
         self._first_static = first_static
+        self._choosers = _ANY_CHOOSER if is_computed else _choosers(self._named, used)
 
     def guards(self, vacancies: set[str], kept: Walk) -> list[list[Guard]]:
         """Guards on each route that the code names, and on others to modules that it used.
@@ -197,11 +202,8 @@ class Routes:
         A module may yet be put where there is nothing. `vacancies` collects those paths from all
         of a function's traces, so that no two of them can match one call.
 
-        A flag, a text or an enum may choose among modules, as in `self.heads[self.task]`. So may
-        a number, but most numbers are counters, and each new value would be compiled anew.
         """
         walk = self._named
-        has_choice = len(walk.modules) > 1
         named = _on_routes(walk, walk.modules, self._first_static)
         for index, (holder, read, key, value) in enumerate(walk.links):
             is_cell = read is read_cell and is_users_function(walk.links[holder or 0].value)
@@ -209,7 +211,7 @@ class Routes:
             is_log = type(value) in (list, dict) and id(value) in kept.first  # as a callback's
             if not is_log and (is_cell or is_global or read is read_slot or key in walk.names):
                 vacancies |= {walk.path(index)} if _is_vacant(value) else set()
-                if has_choice and issubclass(type(value), bool | str | Enum):
+                if issubclass(type(value), self._choosers):
                     named[index] = exact
                 elif walk.path(index) in vacancies:
                     named.setdefault(index, _is_vacant)
@@ -222,6 +224,20 @@ class Routes:
     @property
     def has_unseen_state(self) -> bool:
         return unseen_state(self._named) is not None
+
+
+def _choosers(walk: Walk, used: set[int]) -> tuple[type, ...]:
+    """The classes of the values that may choose a module, as `task` does in `heads[self.task]`.
+
+    Most numbers are counters, and each new value would be compiled anew. So they count only if
+    the trace passed over a module, or several stand in one list.
+    """
+    modules = walk.modules
+    lists = [x.holder for x in walk.links if id(x.value) in modules and type(x.key) is int]
+    lists = [holder for holder in lists if holder is not None]
+    if modules.keys() - used or len(set(lists)) < len(lists):
+        return _ANY_CHOOSER
+    return (bool, str, Enum) if len(modules) > 1 else ()
 
 
 def on_all(walk: Walk) -> list[Guard]:
