@@ -198,6 +198,7 @@ def test_long_chains_and_lists_are_cut_short():
 
 
 @pytest.mark.filterwarnings("ignore:The chararray class")  # treescope scans NumPy's names
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:treescope")  # it lists all of NumPy
 def test_treescope_renders_fields_cycles_and_text_as_text():
     class Shown(Pair):
         secret: int = om.field(default=1, repr=False)

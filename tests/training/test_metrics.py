@@ -16,7 +16,7 @@ def test_a_mean_weighs_each_element_alike_across_uneven_batches():
     assert np.isnan(mean.compute())
     for batch in ROWS[:1], ROWS[1:], 2:
         mean.update(batch)
-    np.testing.assert_allclose(mean.compute(), np.append(ROWS, 2).mean(), atol=1e-6)
+    np.testing.assert_allclose(mean.compute(), np.mean([*ROWS.flat, 2]), atol=1e-6)
     mean.reset()
     mean.update(True)
     assert (mean.compute(), mean.count) == (1, 1)
