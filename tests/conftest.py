@@ -4,6 +4,8 @@ import os
 import jax
 import pytest
 
+from tests.short_run import IS_SHORT, LEFT_OUT, is_in_short_run
+
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' programs are tiny, so nearly all of their time is compilation.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -15,6 +17,12 @@ LEAK_CHECKED = (
     "tests/ode/test_derivatives.py::test_forward_transforms",
     *("tests/nn/test_ode.py", "tests/examples/test_flow.py"),
 )
+collect_ignore = LEFT_OUT if IS_SHORT else []
+
+
+def pytest_collection_modifyitems(items):
+    if IS_SHORT:
+        items[:] = filter(is_in_short_run, items)
 
 
 @pytest.fixture(autouse=True)

@@ -49,6 +49,7 @@ WAYS = {
         ("method as the term", diffrax.BacksolveAdjoint),
     ],
 )
+@pytest.mark.full_run(but="method as the term-BacksolveAdjoint")
 def test_exponential_decay_and_its_derivative_in_a_childs_weight(way, adjoint):
     @om.filter_jit
     @om.filter_value_and_grad
@@ -94,6 +95,7 @@ def test_a_long_lived_field_that_captures_a_module_is_not_stale_inside_ours():
 
 
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint, diffrax.BacksolveAdjoint])
+@pytest.mark.full_run(but="RecursiveCheckpointAdjoint")
 def test_noise_is_fixed_for_a_solve_and_its_gradient_fresh_for_the_next_and_apart_in_lanes(adjoint):
     class Drift(Noisy):
         def __call__(self, t, y, args):

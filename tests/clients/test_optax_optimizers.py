@@ -1,7 +1,6 @@
 """Every optimizer of optax and optax.contrib takes the steps that it takes without objmod."""
 
 import inspect
-import os
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from optax import contrib
 
 import objmod as om
 from tests.models import Pair, f32, key, plain, refused
+from tests.short_run import IS_SHORT
 
 STEPS = 3
 EXAMPLES = f32([[1, -2], [0.5, 3], [2, 1]])
@@ -51,7 +51,6 @@ FACTORIES = {
     if package is contrib or value.__module__ == optax.adam.__module__
 } | WRAPPED
 SHORT = {"adamw", "dpsgd", "momo", "MultiSteps", "noisy_sgd", "schedule_free_adamw"}
-IS_SHORT = os.environ.get("OBJMOD_SHORT_TABLE") == "1"
 
 
 def make(name):

@@ -131,6 +131,7 @@ def check_many(seed, count, least_share, is_jit_disabled):
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
+@pytest.mark.full_run(but="0")
 def test_programs_do_what_eager_python_does(batch):
     check_many(batch, BATCH, least_share=0.75, is_jit_disabled=False)
 

@@ -1,10 +1,9 @@
 """The table of layers that `test_table.py` crosses with every transform. A layer is one row.
 
-With OBJMOD_SHORT_TABLE=1 only a few rows run, one for each way in which layers lean on JAX.
+In the short run only a few rows run, one for each way in which layers lean on JAX.
 """
 
 import dataclasses
-import os
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ import numpy as np
 
 import objmod as om
 from objmod import nn
+from tests.short_run import IS_SHORT
 
 
 @dataclasses.dataclass
@@ -153,6 +153,5 @@ ROWS = [
     Row("NeuralODE", neural_ode, VECTOR, VECTOR),
 ]
 
-IS_SHORT = os.environ.get("OBJMOD_SHORT_TABLE") == "1"
 SHORT = {"Embedding", "Conv2d", "MaxPool2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
 CHOSEN = [row for row in ROWS if row.name in SHORT or not IS_SHORT]

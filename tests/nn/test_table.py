@@ -17,7 +17,7 @@ import objmod as om
 from objmod import nn
 from tests.models import plain
 from tests.nn.helpers import assert_close, twin
-from tests.nn.table import CHOSEN, IS_SHORT, ROWS, SHORT
+from tests.nn.table import CHOSEN, ROWS, SHORT
 
 KEYS = jax.random.split(jax.random.key(0))
 
@@ -212,7 +212,7 @@ def test_a_wrong_shape_names_a_layer(case, layer):
     assert_close(om.state(layer), before, 0)
 
 
-@pytest.mark.skipif(IS_SHORT, reason="it runs every row")
+@pytest.mark.full_run
 def test_runtime_type_checks():
     """In a new process, since jaxtyping's hook acts on import."""
     program = """

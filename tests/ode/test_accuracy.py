@@ -36,6 +36,7 @@ def test_a_step_has_order_five_and_its_interpolant_and_error_estimate_order_four
 
 
 @pytest.mark.parametrize("name", STANDARD)
+@pytest.mark.full_run(but="orbit")
 def test_the_error_follows_the_tolerance(name, x64):
     fn, y0, parameter, ts = STANDARD[name]
     exact, tolerances = by_scipy(fn, y0, parameter, ts), np.array([1e-4, 1e-7, 1e-10])

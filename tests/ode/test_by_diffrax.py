@@ -16,6 +16,7 @@ from tests.transforms.test_costs import compilations
 pytestmark = pytest.mark.leaks_by_itself
 
 
+@pytest.mark.full_run
 def test_a_stiff_system(x64):
     def robertson(y, t, rate, xp=jnp):
         first, second = rate * y[0] - 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
@@ -63,6 +64,7 @@ def test_an_event_has_a_threshold_that_can_be_learned():
         assert ok
 
 
+@pytest.mark.full_run
 def test_an_eager_event_sees_an_edit():
     def end():
         options = {"solver": diffrax.Euler(), "dt0": 1.0, "event": event, "stats": True}
@@ -92,6 +94,7 @@ def test_the_backsolve_adjoint_with_fixed_noise_and_one_write():
     assert model.right.calls == 1
 
 
+@pytest.mark.full_run
 def test_a_backward_solve_that_fails_raises():
     def end(y0):
         options = {"solver": diffrax.Tsit5(), "adjoint": diffrax.BacksolveAdjoint()}
@@ -110,6 +113,7 @@ def test_a_backward_solve_that_fails_raises():
     ],
     ids=["Tsit5", "Heun", "Euler"],
 )
+@pytest.mark.full_run(but="Tsit5")
 def test_padded_times_hmax_and_the_count_of_evaluations(options):
     asked = []
 

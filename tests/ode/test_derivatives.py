@@ -26,6 +26,7 @@ from tests.ode.problems import (
 
 
 @pytest.mark.parametrize("name", STANDARD)
+@pytest.mark.full_run(but="discontinuous")
 def test_both_modes_match_scipy_and_each_other(name, x64):
     fn, y0, parameter, ts = STANDARD[name]
 
@@ -49,6 +50,7 @@ def exact_growth(point):
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+@pytest.mark.full_run(but="jacrev-jacfwd")
 def test_second_derivatives_in_y0_an_argument_and_the_times(outer, inner, x64):
     def second(fn):
         return jax.jit(outer(inner(lambda point: jnp.sin(fn(point)).sum())))
@@ -57,6 +59,7 @@ def test_second_derivatives_in_y0_an_argument_and_the_times(outer, inner, x64):
     assert_near(second(growth)(point), second(exact_growth)(point), 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_third_derivative(x64):
     def end(rate):
         return solve(decay, 1.0, [0, 2], rate, tol=1e-9)[-1]
@@ -94,6 +97,7 @@ def test_thousands_of_steps_with_few_checkpoints(x64):
     assert_near(few, exact, 1e-8)
 
 
+@pytest.mark.full_run
 def test_the_checkpoints_do_not_change_a_gradient_of_uneven_lanes(x64):
     def loss(damping, y0s, checkpoints):
         def lane(y0):
@@ -128,6 +132,7 @@ def test_each_step_is_recomputed_only_a_few_times(steps, most):
     assert (counts.max(), tape.depth) == (most, 0)
 
 
+@pytest.mark.full_run
 def test_strong_damping_leaves_the_gradient_right():
     mlp = nn.MLP(2, 2, 8, 1, jnp.tanh, key=key())
 
@@ -147,6 +152,7 @@ def test_strong_damping_leaves_the_gradient_right():
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.full_run
 def test_the_derivative_is_right_in_directions_that_y_does_not_take(mode):
     def jacobian(matrix, y0):
         return mode(lambda y0: solve(lambda y, t: matrix @ y, y0, [0, 2], tol=1e-5)[-1])(y0)
@@ -168,6 +174,7 @@ def test_the_gradient_is_right_for_a_large_state_at_rest():
     np.testing.assert_allclose(jax.jit(jax.grad(loss))(jnp.zeros(20_000)), np.exp(-5), rtol=1e-3)
 
 
+@pytest.mark.full_run
 def test_a_gradient_through_relu_takes_the_steps_of_the_plain_solve():
     def loss(mlp):
         y0 = jax.random.normal(key(), (8, 4))
@@ -179,6 +186,7 @@ def test_a_gradient_through_relu_takes_the_steps_of_the_plain_solve():
     assert 10 < steps <= 1.2 * loss(mlp)[1]
 
 
+@pytest.mark.full_run
 def test_the_gradient_is_right_where_a_resting_part_has_a_weight_or_a_jacobian_that_swings():
     def end(gain, start):
         def field(y, t):
@@ -190,6 +198,7 @@ def test_the_gradient_is_right_where_a_resting_part_has_a_weight_or_a_jacobian_t
     assert_near((by_gain.w, by_start), (np.sin(120) / 40, np.exp(np.sin(90) / 30)), 5e-5)
 
 
+@pytest.mark.full_run
 def test_forward_transforms_of_a_module():
     def end(gain):
         return solve(lambda y, t: gain(y), 1.0, [0, 2])[-1]
@@ -199,6 +208,7 @@ def test_forward_transforms_of_a_module():
 
 
 @pytest.mark.leaks_by_itself
+@pytest.mark.full_run
 def test_levenberg_marquardt_fits_a_rate():
     ts = np.linspace(0, 2, 5, dtype=np.float32)
 
@@ -269,6 +279,7 @@ def test_a_backward_rule_that_reads_a_module_sees_its_edits():
     assert_near((first, gradient(1.0)), (2, 5), 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_solve_inside_a_field():
     def end(rate):
         def field(y, t):

@@ -88,6 +88,7 @@ def test_only_the_derivatives_of_unreached_values_are_nan(solver):
 
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.full_run(but="jacrev")
 def test_second_derivatives_of_unreached_values_are_nan(outer):
     def path(rate):
         return solve(decay_until, 1.0, [0, 0.5, 2], rate, 1.0)

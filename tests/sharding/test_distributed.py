@@ -29,6 +29,7 @@ def _workers_compile_quickly(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+@pytest.mark.full_run
 def test_the_example_trains_checkpoints_and_resumes_as_one_device_would(tmp_path, capfd):
     distributed.main(["--quick", "--out", str(tmp_path)])
     pattern = rf"({'|'.join(distributed.PLANS)}), step (\d+): loss ([\d.]+)"

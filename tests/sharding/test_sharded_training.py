@@ -80,6 +80,7 @@ def losses_on_one_device():
 
 @both_axis_types
 @pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.full_run(but="tensor parallel-explicit")
 def test_losses_match_one_device_and_every_array_stays_in_its_place(plan, axis_type):
     sizes, rules = PLANS[plan]
     mesh = make_mesh(axis_type, **sizes)
@@ -155,6 +156,7 @@ def stacked_losses_on_one_device():
     ],
     ids=["fully sharded", "tensor parallel"],
 )
+@pytest.mark.full_run(but="fully sharded-auto")
 def test_an_annotated_stack_changes_its_plan_by_axes_alone(axes, up, axis_type):
     mesh = make_mesh(axis_type, data=4, model=2)
     with jax.set_mesh(mesh):
