@@ -174,6 +174,10 @@ def stacked_type(aval: Any, count: Any, axis: int) -> Any:
     return jex.unmapped_aval(count, axis, aval)
 
 
+def cotangent_type(aval: Any) -> Any:
+    return aval.to_ct_aval()
+
+
 zeros_of_type = ad.zeros_like_aval
 
 
@@ -446,7 +450,14 @@ def _operations(jaxpr: Any, left_out: set[str], known: dict[int, Hashable]) -> H
 
 
 def define_primitive(
-    name: str, *, run: Any, types: Any, batch: Any, jvp: Any = None, transpose: Any = None
+    name: str,
+    *,
+    run: Any,
+    types: Any,
+    batch: Any,
+    jvp: Any = None,
+    transpose: Any = None,
+    x64: Any = None,
 ) -> Any:
     """A primitive with a list of results. Each rule also takes the primitive's parameters.
 
@@ -457,12 +468,20 @@ def define_primitive(
             the `name` and `spmd_name` of the `vmap`. It is called even if no operand is mapped.
         jvp: `jvp(primals, tangents)` gives results and their tangents. See `is_zero`.
         transpose: `transpose(cotangents, *operands)` gives theirs. See `is_linear`.
+        x64: `x64()` says whether `run` needs 64-bit types. By default, if an operand has one.
     """
+
+    def lower(context: Any, *operands: Any, **options: Any) -> Any:
+        # A user's `jax.enable_x64` block may have ended before JAX lowers what was made in it.
+        is_wide = any(x.dtype in (np.float64, np.complex128) for x in context.avals_in)
+        with jax.enable_x64(is_wide if x64 is None else x64(**options)):
+            return mlir.lower_fun(run)(context, *operands, **options)
+
     primitive = jex.Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(run)
     primitive.def_effectful_abstract_eval(types)
-    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    mlir.register_lowering(primitive, lower)
     batching.fancy_primitive_batchers[primitive] = batch
     if jvp is not None:
         ad.primitive_jvps[primitive] = jvp

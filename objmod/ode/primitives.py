@@ -22,17 +22,20 @@ from objmod.core.jax_internals import (
     as_array,
     axis_of,
     constants_as_inputs,
+    cotangent_type,
     define_primitive,
     holds_checks,
     holds_custom_vjp,
     input_and_output_types,
     is_linear,
     is_zero,
+    kept_by,
     lanes_first,
     replay,
     stacked_type,
     zero_tangent,
 )
+from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled
 from objmod.ode import backward, forward
 from objmod.ode.failure import Report
 from objmod.ode.reverse_only import with_forward_mode
@@ -49,6 +52,7 @@ class Problem(NamedTuple):
 
     field: Any
     checkpoints: int
+    has_x64: bool  # a body may be traced after a user's `jax.enable_x64` block has ended
     lanes: tuple[LaneAxis, ...] = ()
     probed: tuple[int, ...] | None = None
 
@@ -89,15 +93,17 @@ class _Operands(NamedTuple):
     cotangent: State | None = None
     saved: tuple[Report, Tape] | None = None  # the forward pass, if its result is at hand
 
+    @property
+    def is_derivative(self) -> bool:
+        return bool(self.directions) or self.cotangent is not None
 
-@default_promotion()
-def _solve(problem: Problem, wanted: None, operands: _Operands) -> list[Any]:
+
+def _solve(problem: Problem, operands: _Operands) -> list[Any]:
     checkpoints = 0 if problem.probed is None else problem.checkpoints
     solution = forward.solve(problem.system, problem.inputs(operands.inputs), checkpoints)
     return jax.tree.leaves(solution)
 
 
-@default_promotion()
 def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Operands) -> Any:
     """`wanted` is the places of the open direction, or `None` if the cotangent is open."""
     system = problem.system
@@ -128,22 +134,33 @@ def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Ope
     return differentiated(operands.inputs)
 
 
+def _body(problem: Problem, wanted: Any, operands: _Operands) -> list[Any]:
+    with default_promotion(), jax.enable_x64(problem.has_x64):
+        if operands.is_derivative:
+            return _derivative(problem, wanted, operands)
+        return _solve(problem, operands)
+
+
 def _bind(
     primitive: Any, problem: Problem, wanted: Any, operands: _Operands, is_lazy: bool = False
 ) -> list[Any]:
-    """A lazy body is traced only if it is lowered, which saves time where a rule replaces it.
-
-    One that may run the field's backward rules is traced now, while the modules that such a rule
-    may read are in scope.
-    """
+    """A lazy body is traced only if it is lowered, which saves time where a rule replaces it."""
     leaves, tree = jax.tree.flatten(operands)
     leaves = [*map(reusable, leaves)]
     options = {"problem": problem, "wanted": wanted, "tree": tree}
-    if is_lazy:
+    if is_lazy or _can_wait(problem):
         return primitive.bind(*leaves, body=None, **options)
-    compute = functools.partial(_solve if primitive is _solve_p else _derivative, problem, wanted)
-    traced = jax.make_jaxpr(compute)(operands)
+    traced = jax.make_jaxpr(functools.partial(_body, problem, wanted))(operands)
     return primitive.bind(*traced.consts, *leaves, body=constants_as_inputs(traced), **options)
+
+
+def _can_wait(problem: Problem) -> bool:
+    """Whether even the first body to differentiate the field may be lazy.
+
+    A custom rule must run now, while the modules that it may read are in scope. And JAX's
+    debugging modes would step through a lazy body, and stop at the NaNs that it discards.
+    """
+    return not (kept_by(problem.field).rules or is_jit_disabled() or is_checking_numbers())
 
 
 def _unpack(tree: Any, leaves: Sequence[Any]) -> _Operands:
@@ -155,14 +172,12 @@ def _run(*leaves: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> l
     if body is not None:
         return replay(body, *leaves)
     operands = _unpack(tree, leaves)
-    if not operands.directions:
-        return _solve(problem, wanted, operands)
-    if holds_custom_vjp(problem.field):
+    if operands.is_derivative and holds_custom_vjp(problem.field):
         raise BadTypeError(
             "The vector field of filter_odeint holds a custom_vjp, which has no forward mode.\n"
             "Use reverse mode (grad or jacrev, for second derivatives too), or a custom_jvp."
         )
-    return _derivative(problem, wanted, operands)
+    return _body(problem, wanted, operands)
 
 
 def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> Any:
@@ -171,9 +186,12 @@ def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> 
     operands, names = _unpack(tree, avals), {axis.name for axis in problem.lanes}
     y0, ts, limits, _ = problem.inputs(operands.inputs)
     types = [stacked_type(y, ts.shape[-1], len(problem.lanes)) for y in y0]
-    if not operands.directions:
+    if wanted is not None:
+        types = [cotangent_type(operands.inputs[place]) for place in wanted]
+    elif not operands.is_derivative:
         time, count = limits.hmax, limits.mxstep
         types += Report(count, time, count, count, count, count)
+        types += [] if problem.probed is None else Tape.types(y0, time, problem.checkpoints)
     return types, {effect for effect in problem.field.effects if axis_of(effect) not in names}
 
 
@@ -291,6 +309,7 @@ _solve_p = define_primitive(
     types=_types,
     batch=lambda *given, **options: _batch(_solve_p, *given, **options),
     jvp=_solve_jvp,
+    x64=lambda problem, **_: problem.has_x64,
 )
 _derivative_p = define_primitive(
     "objmod_solve_derivative",
@@ -299,6 +318,7 @@ _derivative_p = define_primitive(
     batch=lambda *given, **options: _batch(_derivative_p, *given, **options),
     jvp=_derivative_jvp,
     transpose=_transpose,
+    x64=lambda problem, **_: problem.has_x64,
 )
 
 
@@ -311,5 +331,5 @@ def solve(field: Any, inputs: Inputs, checkpoints: int) -> tuple[State, Report]:
         traced = jax.make_jaxpr(lambda *x: unchecked(*x)[1])(*input_and_output_types(field)[0])
         field = constants_as_inputs(traced)
     operands = _Operands(jax.tree.leaves(inputs))
-    problem = Problem(field, checkpoints)
+    problem = Problem(field, checkpoints, jax.enable_x64.value)
     return problem.outputs(_bind(_solve_p, problem, None, operands, is_lazy=True))[:2]

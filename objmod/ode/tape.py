@@ -7,13 +7,14 @@ Iaccarino, "Minimal repetition dynamic checkpointing algorithm for unsteady adjo
 """
 
 import functools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from objmod.core.jax_internals import input_and_output_types
 from objmod.ode.step import State, unfused
 from objmod.ode.system import copies, read_row, with_row
 
@@ -38,6 +39,12 @@ class Tape(NamedTuple):
         axis = record.t.ndim
         rows = jax.tree.map(lambda x: copies(jnp.zeros_like(x), size, axis), record)
         return cls(rows, *map(jnp.asarray, (_upto(size), 0 * _upto(size), np.int32(1))))
+
+    @classmethod
+    def types(cls, y: list[Any], time: Any, checkpoints: int) -> list[Any]:
+        """The JAX types of a tape's arrays, given those of a state and a time."""
+        traced = jax.make_jaxpr(lambda y, t: cls.like(Record(y, t, t, t > 0), checkpoints))(y, time)
+        return input_and_output_types(traced)[1]
 
     def _top_row(self) -> Int[Array, ""]:
         return jnp.max(jnp.where(self.heights == self.depth - 1, _upto(len(self.heights)), 0))

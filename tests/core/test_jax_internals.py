@@ -251,6 +251,11 @@ def test_types_can_be_stacked_and_filled_with_zeros():
     assert (zeros.tolist(), zeros.dtype) == ([[0, 0, 0]] * 2, np.float32)
 
 
+def test_the_type_of_a_cotangent_is_that_of_a_gradient():
+    for x in (1.0, f32(1)):
+        assert internals.cotangent_type(jax.typeof(x)) == jax.typeof(jax.grad(jnp.sin)(x))
+
+
 def test_a_custom_vjp_and_a_check_show_in_a_jaxpr():
     def jaxpr_of(fn):
         return with_placeholders(jax.jit(fn), f32(0))[0]

@@ -1,5 +1,7 @@
 """Solves under maps, meshes, export and JAX's tools."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jax.sharding import AxisType
 
 import objmod as om
 from objmod import nn
+from objmod.ode import backward
 from tests.models import Gain, Noisy, key
 from tests.ode.problems import assert_near, decay, solve, van_der_pol
 from tests.sharding.meshes import make_mesh
@@ -174,6 +177,27 @@ def test_checkify_sees_the_checks_in_a_field():
     assert_near(y, 2, 1e-5)
     assert error.get() is None
     assert checked(0.5)[0].get().startswith("y is -")
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-11), (np.float32, 1e-5)])
+def test_x64_may_be_on_for_just_one_block_of_a_jitted_function(dtype, tol):
+    def end(rate):
+        return solve(decay, dtype(1), dtype([0, 0.5, 1]), rate, tol=tol, throw=True)[-1]
+
+    @jax.jit
+    def errors(rates):
+        with jax.enable_x64(True):
+            ends, slopes = jax.vmap(jax.value_and_grad(end))(rates.astype(dtype))
+            exact = jnp.exp(-rates.astype(dtype))
+            return jnp.stack([ends - exact, slopes + exact]).astype(np.float32)
+
+    assert_near(errors(X[:2]), np.zeros((2, 2)), 10 * tol)
+
+
+def test_a_mapped_gradient_traces_its_backward_pass_once(monkeypatch):
+    monkeypatch.setattr(backward, "gradient", counted := mock.Mock(wraps=backward.gradient))
+    jax.jit(jax.vmap(jax.grad(lambda rate: solve(decay, 1.0, [0, 1], rate)[-1]))).lower(X)
+    assert counted.call_count == 1
 
 
 def test_a_float32_layer_has_float32_gradients_under_x64(x64):

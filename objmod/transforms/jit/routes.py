@@ -41,7 +41,8 @@ from objmod.core.tree import is_array, open_container
 from objmod.transforms.jit.unseen import unseen_state
 
 Measure = Callable[[Any], Hashable]
-_ANY_CHOOSER = bool, str, Enum, int, float, np.number, np.bool_
+_SWITCHES = bool, np.bool_, str, Enum
+_ANY_CHOOSER = *_SWITCHES, int, float, np.number
 
 
 class Guard(NamedTuple):
@@ -72,7 +73,7 @@ def outline_of(*guards: Sequence[Guard]) -> Outline:
 def exact(value: Any) -> Hashable:
     """Equal for the same object or an equal constant. A container's items have their own guards."""
     cls = type(value)
-    if cls in ATOMS or issubclass(cls, (float, complex, *CONTAINERS)):
+    if cls in ATOMS or issubclass(cls, (float, complex, np.number, *CONTAINERS)):
         return surface(value)
     return Identity(value)
 
@@ -237,7 +238,7 @@ def _choosers(walk: Walk, used: set[int]) -> tuple[type, ...]:
     lists = [holder for holder in lists if holder is not None]
     if modules.keys() - used or len(set(lists)) < len(lists):
         return _ANY_CHOOSER
-    return (bool, str, Enum) if len(modules) > 1 else ()
+    return _SWITCHES if len(modules) > 1 else ()
 
 
 def on_all(walk: Walk) -> list[Guard]:
