@@ -392,6 +392,11 @@ def holds_checks(jaxpr: Any) -> bool:
     return any(type(effect).__name__ == "ErrorEffect" for effect in jaxpr.effects)
 
 
+def outward_effects(jaxpr: Any) -> set[Any]:
+    """Its effects, but for that of making a `jax.Ref`, which lowering a primitive sees to."""
+    return {x for x in jaxpr.effects if type(x).__name__ != "InternalMutableArrayEffect"}
+
+
 def axis_of(effect: Any) -> Hashable | None:
     """The name of the map or mesh axis, if the effect says that an operation uses one."""
     return effect.name if type(effect).__name__ == "NamedAxisEffect" else None

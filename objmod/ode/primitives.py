@@ -31,6 +31,7 @@ from objmod.core.jax_internals import (
     is_zero,
     kept_by,
     lanes_first,
+    outward_effects,
     replay,
     stacked_type,
     zero_tangent,
@@ -182,7 +183,7 @@ def _run(*leaves: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> l
 
 def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> Any:
     if body is not None:
-        return input_and_output_types(body)[1], body.effects
+        return input_and_output_types(body)[1], outward_effects(body)
     operands, names = _unpack(tree, avals), {axis.name for axis in problem.lanes}
     y0, ts, limits, _ = problem.inputs(operands.inputs)
     types = [stacked_type(y, ts.shape[-1], len(problem.lanes)) for y in y0]
@@ -192,7 +193,7 @@ def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> 
         time, count = limits.hmax, limits.mxstep
         types += Report(count, time, count, count, count, count)
         types += [] if problem.probed is None else Tape.types(y0, time, problem.checkpoints)
-    return types, {effect for effect in problem.field.effects if axis_of(effect) not in names}
+    return types, {x for x in outward_effects(problem.field) if axis_of(x) not in names}
 
 
 def _moving(tangents: Any) -> Direction:

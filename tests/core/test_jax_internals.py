@@ -256,6 +256,11 @@ def test_the_type_of_a_cotangent_is_that_of_a_gradient():
         assert internals.cotangent_type(jax.typeof(x)) == jax.typeof(jax.grad(jnp.sin)(x))
 
 
+def test_a_ref_that_a_jaxpr_makes_itself_is_an_effect_of_a_known_class():
+    jaxpr = jax.make_jaxpr(lambda x: jax.new_ref(x)[...])(f32(1))
+    assert jaxpr.effects and not internals.outward_effects(jaxpr)
+
+
 def test_a_custom_vjp_and_a_check_show_in_a_jaxpr():
     def jaxpr_of(fn):
         return with_placeholders(jax.jit(fn), f32(0))[0]

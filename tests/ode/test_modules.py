@@ -127,3 +127,29 @@ def test_times_must_be_a_finite_vector_in_one_direction(ts):
 
 def test_integer_initial_values_are_solved_as_floats():
     assert_close(jax.jit(lambda: at_one(lambda y, t: 0.5, 1))(), 1.5)
+
+
+def test_a_field_may_use_a_ref_unless_it_is_differentiated():
+    rate, calls = jax.new_ref(f32(2)), jax.new_ref(jnp.int32(0))
+
+    def field(y, t):
+        calls[...] += 1
+        return -rate[...] * y
+
+    for value in (2, 3):
+        rate[...], calls[...] = f32(value), jnp.int32(0)
+        ys, stats = om.filter_odeint(field, 1.0, [0, 1], stats=True)
+        assert_close(ys[-1], math.exp(-value))
+        assert calls[...] == stats.evaluations
+    with refused(TypeError, "jax.Ref", "before the solve"):
+        jax.jvp(lambda y0: at_one(field, y0), (1.0,), (1.0,))
+
+
+@pytest.mark.parametrize("activation", [abs, jax.nn.relu], ids=["plain", "with a custom rule"])
+def test_a_field_may_make_a_ref_of_its_own(activation):
+    def field(y, t):
+        slope = jax.new_ref(activation(y))
+        slope[...] *= -1
+        return slope[...]
+
+    assert_close(jax.value_and_grad(lambda y0: at_one(field, y0))(2.0), [2 / math.e, 1 / math.e])
