@@ -204,7 +204,8 @@ def gradient(
         jnp.clip(report.reached - 1, 0, jnp.maximum(count - 2, 0)).astype(jnp.int32),
         jnp.zeros_like(report.status, bool),
         system.map(seed)(inputs, report.status, ys_bar),
-        *map(jnp.zeros_like, (ends, inputs.ts)),
+        jnp.zeros_like(ends),
+        jnp.zeros_like(inputs.ts),
         args_bar,
     )
     done = jax.lax.while_loop(lambda was: system.any(was.remaining.has_steps), undo_round, start)

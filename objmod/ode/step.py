@@ -67,7 +67,7 @@ def _weighted_sum(weights: Sequence[Any], arrays: Sequence[Array]) -> Array:
     return functools.reduce(jax.lax.add, map(_scaled, weights, arrays))
 
 
-def increments(h: Time, weights: Sequence[Any], slopes: Sequence[State]) -> State:
+def increments(h: Time, weights: Sequence[Any], slopes: Sequence[Sequence[Array]]) -> State:
     return [_scaled(h, _weighted_sum(weights, ks)) for ks in zip(*slopes, strict=True)]
 
 
