@@ -202,7 +202,6 @@ class Routes:
 
         A module may yet be put where there is nothing. `vacancies` collects those paths from all
         of a function's traces, so that no two of them can match one call.
-
         """
         walk = self._named
         named = _on_routes(walk, walk.modules, self._first_static)
