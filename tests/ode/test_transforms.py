@@ -1,7 +1,5 @@
 """Solves under maps, meshes, export and JAX's tools."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -195,9 +193,10 @@ def test_x64_may_be_on_for_just_one_block_of_a_jitted_function(dtype, tol):
 
 
 def test_a_mapped_gradient_traces_its_backward_pass_once(monkeypatch):
-    monkeypatch.setattr(backward, "gradient", counted := mock.Mock(wraps=backward.gradient))
+    gradient, traces = backward.gradient, []
+    monkeypatch.setattr(backward, "gradient", lambda *given: traces.append(1) or gradient(*given))
     jax.jit(jax.vmap(jax.grad(lambda rate: solve(decay, 1.0, [0, 1], rate)[-1]))).lower(X)
-    assert counted.call_count == 1
+    assert len(traces) == 1
 
 
 def test_a_float32_layer_has_float32_gradients_under_x64(x64):
