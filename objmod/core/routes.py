@@ -47,7 +47,7 @@ _WRAPPED = (
     *("_target", "_fn", "_options", "fwd", "bwd", "jvp", "data", "maps"),
 )
 # These lead to the whole process, but not to modules.
-_MACHINERY = "logging", "jaxlib", "threading", "_pytest", "IPython"
+_MACHINERY = "logging", "jaxlib", "threading", "_pytest", "IPython", "_abc"
 # Our caches do hold modules, but no code reaches them that way, and they change with each call.
 _MACHINERY += "objmod.transforms.jit.function", "objmod.transforms.jit.stages"
 _NOT_RUN_BY_CALLS = "__init__", "__post_init__", "__repr__", "__annotate_func__"

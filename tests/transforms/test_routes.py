@@ -351,6 +351,16 @@ def test_an_installed_package_is_not_searched_far_if_the_code_names_every_module
     assert work(6000) < 1.1 * work(1500)
 
 
+def test_a_walk_does_not_enter_the_classes_that_isinstance_remembers():
+    class Layer(Gain):
+        pass
+
+    before = len(Walk([Layer], Reach.ANY).links)
+    others = [type("Other", (), {})() for _ in range(20)]
+    assert not any(isinstance(other, Layer) for other in others)
+    assert len(Walk([Layer], Reach.ANY).links) == before
+
+
 def test_a_route_through_an_installed_package_is_guarded(install):
     registry, first = install("catalogue", "def current(): return model"), Gain(2)
     registry.model, jitted = first, om.filter_jit(lambda: registry.current().w)
