@@ -6,6 +6,7 @@ from collections import defaultdict
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental import checkify
 
 import objmod as om
 from objmod import nn
@@ -127,4 +128,69 @@ def new_objects():
         "summary": om.summary(Gain()),
         "public": public,
         "held_functions": Box([om.filter_odeint, om.filter_scan, om.save, om.summary]),
+    }
+
+
+def grouped_run(seed=0):
+    """An optimizer with a second group, and an annotated model."""
+    run = new_run(seed)
+    om.annotate(run["model"], {"left.layers.2.weight": jax.P("hidden", None)})
+    tx = optax.GradientTransformation(_ADAM.init, adam_update)
+    step(run)["optimizer"].add(om.unfreeze(run["model"]), "*noisy.w", tx)
+    run["average"] = om.MovingAverage(run["model"], 0.5)
+    return run
+
+
+def checked(x):
+    checkify.check(x > 0, "not positive")
+    return x
+
+
+def halve(path, call, x):
+    return call(x) / 2
+
+
+def new_errors():
+    failures = [
+        lambda: om.Shared("text"),
+        lambda: om.freeze(Gain(), "absent"),
+        lambda: setattr(Gain(), "absent", 1),
+        lambda: nn.Linear(0, 1, key=key()),
+        lambda: om.load("absent.safetensors", Gain()),
+    ]
+    errors = []
+    for fail in failures:
+        try:
+            fail()
+        except om.ObjmodError as error:
+            errors.append(error.with_traceback(None))
+    return errors
+
+
+def new_layers():
+    return {
+        "window": nn.MultiheadAttention(4, 2, window=1, key=key()),
+        "ode": nn.NeuralODE(decay, mxstep=500, writes="discard"),
+        "stack": nn.Stack(functools.partial(nn.Linear, 4, 4), 2, key=key()),
+        "mlp": nn.MLP(4, 4, 3, 1, key=key()),
+    }
+
+
+def second_objects():
+    """`new_objects`, and what d40b801 added. Only its own release's pickle has these."""
+    counter = Counter(3.0)
+    options = {"keep_unused": True, "out_shardings": None}
+    return new_objects() | {
+        "grouped": step(grouped_run()),
+        "methods": {"bound": counter.__call__, "module": counter, "held": Box(counter.__call__)},
+        "more_transforms": {
+            "checkify": om.filter_checkify(checked),
+            "jit": om.filter_jit(cube, **options),
+            "grad": om.filter_grad(cube, allow_int=True),
+            "capture": om.capture(nn.Sequential(Gain(2.0), Gain(3.0)), "layers.0"),
+            "intercept": om.intercept(nn.Sequential(Gain(2.0), Gain(3.0)), "layers.0", halve),
+        },
+        "layers": new_layers(),
+        "stats": om.filter_odeint(decay, 1.0, [0, 1], stats=True)[1],
+        "errors": new_errors(),
     }
