@@ -3,18 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install
 .DEFAULT_GOAL := run
-.PHONY: run test test-pytorch test-flax lint docs benchmark
+.PHONY: run test test-all test-rest test-pytorch test-flax lint docs benchmark
 
 run: $(VENV)/has-examples
 	$(BIN)/python examples/neural_ode_ensemble.py
 
+TESTS := test test-all test-rest test-pytorch test-flax
 # Most of the tests' time is compilation, and a hit in this cache still counts as one in the tests
 # that count them.
-test test-pytorch test-flax: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
-test test-pytorch test-flax: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+$(TESTS): export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+$(TESTS): export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal --part=quick $(ARGS)
+
+# `test-all` adds the exhaustive crossings and the long generated runs, and `test-rest` is just those.
+test-all test-rest: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --dist worksteal --part=$(@:test-%=%) $(ARGS)
 
 test-pytorch: $(VENV)/has-test $(VENV)/has-torch
 	$(BIN)/python -m pytest -o addopts=--import-mode=importlib tests/pytorch $(ARGS)

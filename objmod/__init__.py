@@ -1,7 +1,7 @@
 """Mutable, object-oriented modules for JAX, with explicit state extraction."""
 
-from objmod import metrics, pickled_names
-from objmod.core.errors import (
+from objmod import metrics
+from objmod.core.base.errors import (
     CheckpointError,
     LostUpdateWarning,
     MutationError,
@@ -12,22 +12,22 @@ from objmod.core.errors import (
     StaleWarning,
     StructureError,
 )
-from objmod.core.fields import buffer, field
-from objmod.core.filters import All, Not
-from objmod.core.graph import GraphDef
-from objmod.core.kinds import Buffer, Frozen, Kind, OptState, Param, RngState
-from objmod.core.module import Module
-from objmod.core.rng import Rng
-from objmod.core.shared import Shared
-from objmod.core.state import clone, merge, split, state, update
-from objmod.core.surgery import freeze, modules, replace, unfreeze
+from objmod.core.base.kinds import Buffer, Frozen, Kind, OptState, Param, RngState
+from objmod.core.base.pickling import publish
+from objmod.core.graphs.filters import All, Not
+from objmod.core.graphs.graph import GraphDef
+from objmod.core.modules.fields import buffer, field
+from objmod.core.modules.module import Module
+from objmod.core.modules.rng import Rng
+from objmod.core.modules.shared import Shared
+from objmod.core.modules.state import clone, merge, split, state, update
+from objmod.core.modules.surgery import freeze, modules, replace, unfreeze
 from objmod.inspecting.capturing import capture, intercept, record
 from objmod.inspecting.summary import summary
 from objmod.lifting.axes import Axes
 from objmod.ode.api import filter_odeint
 from objmod.ode.failure import SolveStats
 from objmod.sharding import annotate, init_sharded, shard
-from objmod.storage import load, save
 from objmod.training.averaging import MovingAverage
 from objmod.training.casting import cast
 from objmod.training.masks import mask
@@ -47,16 +47,16 @@ from objmod.transforms.checkify import filter_checkify
 from objmod.transforms.checkpoint import filter_checkpoint
 from objmod.transforms.custom_rules import filter_custom_jvp, filter_custom_vjp
 from objmod.transforms.jit.api import filter_jit
-from objmod.transforms.lazy import materialize
 from objmod.transforms.loops import filter_fori_loop, filter_scan, filter_while_loop
+from objmod.transforms.materialize import materialize
 from objmod.transforms.pure import pure
 from objmod.transforms.shard_map import filter_shard_map
 from objmod.transforms.vmap import filter_vmap
 
-# Last, because the layers are written against the names above.
-from objmod import nn  # isort: skip
-
-pickled_names.keep_moved_modules_importable()
+# isort: split
+# Last, because the layers are written against the names above, and checkpoints know the layers.
+from objmod import internal, nn, old_pickles  # noqa: F401
+from objmod.storage import load, save
 
 __all__ = [
     "All",
@@ -133,3 +133,6 @@ __all__ = [
     "unfreeze",
     "update",
 ]
+
+publish(__name__)
+old_pickles.serve()

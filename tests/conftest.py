@@ -4,7 +4,7 @@ import os
 import jax
 import pytest
 
-from tests.short_run import IS_SHORT, LEFT_OUT, is_in_short_run
+from tests.parts import PARTS, part_of
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' programs are tiny, so nearly all of their time is compilation.
@@ -17,12 +17,11 @@ LEAK_CHECKED = (
     "tests/ode/test_derivatives.py::test_forward_transforms",
     *("tests/nn/test_ode.py", "tests/examples/test_flow.py"),
 )
-collect_ignore = LEFT_OUT if IS_SHORT else []
 
 
-def pytest_collection_modifyitems(items):
-    if IS_SHORT:
-        items[:] = filter(is_in_short_run, items)
+def pytest_collection_modifyitems(config, items):
+    if (part := config.getoption("--part")) != "all":
+        items[:] = [item for item in items if part_of(item) == part]
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +32,7 @@ def _small_heap():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--part", choices=PARTS, default="all", help="see tests/parts.py")
     parser.addoption("--check-leaks", action="store_true", help=f"in {', '.join(LEAK_CHECKED)}")
 
 

@@ -7,14 +7,15 @@ from typing import Any, ParamSpec, Self, TypeVar
 import jax.tree_util as jtu
 import numpy as np
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import flatten_loose
-from objmod.core.messages import describe, nothing_matched
-from objmod.core.node import Node
-from objmod.core.running import source_of
-from objmod.core.tree import Skeleton, join, leaves_of
-from objmod.core.where import Where, name_if_selected, parts_of
-from objmod.inspecting.watching import Watch, Wrapper, watches
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.node import Node
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import flatten_loose
+from objmod.core.graphs.running import source_of
+from objmod.core.graphs.where import Where, name_if_selected, parts_of
+from objmod.core.trees.messages import describe, nothing_matched
+from objmod.core.trees.tree import Skeleton, join, leaves_of
+from objmod.inspecting.watching import Watch, watches
 from objmod.lifting.lift import LiftedCall, atomically
 from objmod.lifting.records import Record, log, merged
 from objmod.lifting.tracebacks import explained
@@ -104,14 +105,17 @@ def _nothing_matched(watch: Watch, records: list[str]) -> BadValueError:
     return nothing_matched(watch.what, watch.where, [*records, *modules])
 
 
+@pickled_as("Watched")
 @jtu.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class Watched(Wrapper):
+class Watched:
     """What `capture` and `intercept` return. It is a pytree of the model, and adds to no path."""
 
     model: Any
     where: Where
     hook: Callable[..., Any] | None  # a capture has none
+
+    _objmod_parts = "model", "hook"
 
     @explained
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from objmod.core.jax_internals import input_and_output_types, nested_in, pruned, replay
+from objmod.core.jax_internals.jaxprs import input_and_output_types, pruned, replay
+from objmod.core.jax_internals.reading import nested_in
 
 
 class Flops(NamedTuple):

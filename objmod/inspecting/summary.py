@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from objmod.core.errors import BadTypeError
-from objmod.core.graph import survey
-from objmod.core.kinds import Kind, Param
-from objmod.core.layout import ROOT
-from objmod.core.messages import describe
-from objmod.core.node import Node
-from objmod.core.running import source_of
-from objmod.core.tree import is_array, leaves_of
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.kinds import Kind, Param
+from objmod.core.base.node import Node
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import survey
+from objmod.core.graphs.layout import ROOT
+from objmod.core.graphs.running import source_of
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import is_array, leaves_of
 from objmod.inspecting.costs import count_flops
 from objmod.inspecting.watching import Watch
 from objmod.lifting.staging import StagedCall
@@ -21,6 +22,7 @@ from objmod.lifting.tracebacks import explained
 from objmod.transforms.pure import Snapshot
 
 
+@pickled_as("Table")
 class _Table(str):
     """Text that a prompt or a notebook shows as `print` would."""
 

@@ -1,23 +1,22 @@
 """Watching a model's calls: what `capture`, `intercept` and `summary` share."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
-from objmod.core.errors import StructureError
-from objmod.core.graph import flatten
-from objmod.core.jax_internals import current_trace
-from objmod.core.methods import hooked
-from objmod.core.node import Node, open_fields
-from objmod.core.running import source_of
-from objmod.core.scope import Scope, local
-from objmod.core.tokens import note_read, unshared_traces
-from objmod.core.tree import is_array, join, leaves_of, open_container
-from objmod.core.where import Where, name_if_selected, paths_for
-from objmod.lifting.wrapper import Transformed
+from objmod.core.base.errors import StructureError
+from objmod.core.base.node import Node, open_fields
+from objmod.core.closures.callables import layers_of
+from objmod.core.graphs.graph import flatten
+from objmod.core.graphs.running import source_of
+from objmod.core.graphs.where import Where, name_if_selected, paths_for
+from objmod.core.jax_internals.traces import current_trace
+from objmod.core.scopes.scope import Scope, local
+from objmod.core.scopes.tokens import note_read, unshared_traces
+from objmod.core.trees.methods import hooked
+from objmod.core.trees.tree import is_array, join, leaves_of
 
 
 class _Watches(threading.local):
@@ -32,16 +31,12 @@ def entry_point(model: Any) -> tuple[Any, Any]:
 
     With it comes the function whose calls count as those of that module.
     """
-    found, function = model, None
-    while isinstance(found, MethodType | functools.partial | Transformed | Wrapper):
-        if (opened := open_container(found)) is None:
-            break
-        function, found = getattr(found, "__func__", None), opened[1][0]
-    return (found, function or _call_of(found)) if isinstance(found, Node) else (model, None)
-
-
-class Wrapper:
-    """A callable pytree whose first child is the model."""
+    for layer in layers_of(model):
+        if isinstance(layer, Node):
+            return layer, _call_of(layer)
+        if isinstance(layer, MethodType) and isinstance(layer.__self__, Node):
+            return layer.__self__, layer.__func__
+    return model, None
 
 
 class Watch:

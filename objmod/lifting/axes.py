@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from objmod.core.errors import BadTypeError, BadValueError, StructureError
-from objmod.core.filters import Filter, first_matches
-from objmod.core.graph import Keep, flatten_loose, flatten_unchecked
-from objmod.core.messages import describe
-from objmod.core.node import Node
-from objmod.core.slots import Slot, SlotId
-from objmod.core.tree import join, keyed_children, leaves_with_paths, open_container
+from objmod.core.base.errors import BadTypeError, BadValueError, StructureError
+from objmod.core.base.node import Node
+from objmod.core.graphs.filters import Filter, first_matches
+from objmod.core.graphs.graph import Keep, flatten_loose, flatten_unchecked
+from objmod.core.scopes.slots import Slot, SlotId
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import join, keyed_children, leaves_with_paths, open_container
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import StructureError
-from objmod.core.graph import Flat, flatten, flatten_unchecked
-from objmod.core.jax_internals import varying_axes, weak_conversions
-from objmod.core.outlines import Difference, first_difference
-from objmod.core.scope import Scope
-from objmod.core.slots import write_slots
-from objmod.core.tree import identical
+from objmod.core.base.errors import StructureError
+from objmod.core.graphs.graph import Flat, flatten, flatten_unchecked
+from objmod.core.graphs.outlines import Difference, first_difference
+from objmod.core.jax_internals.array_types import varying_axes
+from objmod.core.jax_internals.reading import weak_conversions
+from objmod.core.scopes.scope import Scope
+from objmod.core.scopes.slots import write_slots
+from objmod.core.trees.tree import identical
 from objmod.lifting.changes import changes
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall

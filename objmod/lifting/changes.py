@@ -3,13 +3,13 @@
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
-from objmod.core.errors import MutationError, StructureError
-from objmod.core.graph import add_field, flatten_loose
-from objmod.core.messages import describe
-from objmod.core.node import NO_MARKS, Node
-from objmod.core.outlines import Difference, first_difference, locate
-from objmod.core.scope import Overlay, Scope, refuse_escaped_fields
-from objmod.core.tree import Leaves, identical, join
+from objmod.core.base.errors import MutationError, StructureError
+from objmod.core.base.node import NO_MARKS, Node
+from objmod.core.graphs.graph import add_field, flatten_loose
+from objmod.core.graphs.outlines import Difference, first_difference, locate
+from objmod.core.scopes.scope import Overlay, Scope, refuse_escaped_fields
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import Leaves, identical, join
 
 
 class Change(NamedTuple):

@@ -1,4 +1,4 @@
-"""Running as plain Python, and finding the cause of two errors that JAX reports without one."""
+"""JAX's debugging modes, and finding the cause of two errors that JAX reports without one."""
 
 import threading
 import traceback
@@ -6,9 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from objmod.core.narrowing import would_wrap
 from objmod.lifting.lift import LiftedCall
 
 _PAGE = 'See "Escaped tracers" in the manual, docs/debugging.md.'
@@ -44,12 +42,6 @@ def is_jit_disabled() -> bool:
 def is_checking_numbers() -> bool:
     """If so, JAX may raise after it has run a program, and the old arrays must still be there."""
     return jax.debug_nans.value or jax.debug_infs.value
-
-
-def run_directly(fn: Any, args: Any, kwargs: Any) -> Any:
-    """`fn(*args, **kwargs)` on JAX arrays, with its writes made together or not at all."""
-    call = LiftedCall.of(fn, args, kwargs)
-    return call.commit(call.run([x if would_wrap(x) else jnp.asarray(x) for x in call.inputs]))
 
 
 def diagnose(error: Exception, again: Callable[[], Any]) -> None:

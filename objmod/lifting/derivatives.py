@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from objmod.core.errors import BadTypeError
-from objmod.core.filters import Filter, select
-from objmod.core.graph import flatten, survey
-from objmod.core.kinds import Param, is_inexact
-from objmod.core.messages import as_tuple, describe, nothing_matched
-from objmod.core.tree import is_array
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.kinds import Param, is_inexact
+from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.graph import flatten, survey
+from objmod.core.trees.messages import as_tuple, describe, nothing_matched
+from objmod.core.trees.tree import is_array
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.stand_ins import stand_in
 from objmod.lifting.tangents import Template

@@ -8,13 +8,13 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from objmod.core.errors import BadValueError, MutationError
-from objmod.core.graph import Flat, flatten, flatten_unchecked
-from objmod.core.node import Fields, Node
-from objmod.core.rng import Rng, fork
-from objmod.core.scope import Scope
-from objmod.core.slots import Slot
-from objmod.core.tree import copy_containers
+from objmod.core.base.errors import BadValueError, MutationError
+from objmod.core.base.node import Fields, Node
+from objmod.core.graphs.graph import Flat, flatten, flatten_unchecked
+from objmod.core.modules.rng import Rng, fork
+from objmod.core.scopes.scope import Scope
+from objmod.core.scopes.slots import Slot
+from objmod.core.trees.tree import copy_containers
 from objmod.lifting.axes import Placements, for_each_argument
 from objmod.lifting.changes import where
 from objmod.lifting.lift import LiftedCall, Outputs

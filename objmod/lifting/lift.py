@@ -12,15 +12,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from objmod.core.errors import StructureError
-from objmod.core.graph import GraphDef, flatten, flatten_loose, unflatten
-from objmod.core.jax_internals import any_escaped
-from objmod.core.layout import ROOT
-from objmod.core.node import NO_MARKS, Node, blank
-from objmod.core.scope import Scope, here, refuse_escaped_fields, write_all
-from objmod.core.slots import Slot, Write, slot_writes, storable
-from objmod.core.static import parts_within
-from objmod.core.tree import Skeleton, Static, skeleton_leaves
+from objmod.core.base.errors import StructureError
+from objmod.core.base.node import NO_MARKS, Node, blank
+from objmod.core.closures.fingerprints import parts_within
+from objmod.core.graphs.graph import GraphDef, flatten, flatten_loose, unflatten
+from objmod.core.graphs.layout import ROOT
+from objmod.core.jax_internals.traces import any_escaped
+from objmod.core.scopes.scope import Scope, here, refuse_escaped_fields, write_all
+from objmod.core.scopes.slots import Slot, Write, slot_writes, storable
+from objmod.core.trees.tree import Skeleton, Static, skeleton_leaves
 from objmod.lifting.changes import changes
 from objmod.lifting.records import Record, Steps, arrays_in, log, refilled, repeated
 from objmod.lifting.stand_ins import refuse_edits_through_aliases

@@ -15,18 +15,14 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from objmod.core.graph import flatten_unchecked
-from objmod.core.jax_internals import (
-    EAGER,
-    current_trace,
-    jaxpr_fingerprint,
-    kept_by,
-    replay,
-    staging_trace,
-)
-from objmod.core.routes import Reach, Walk
-from objmod.core.slots import Slot, SlotId, write_slots
-from objmod.core.static import Identity, fingerprint, mutable_parts
+from objmod.core.closures.fingerprints import Identity, fingerprint, mutable_parts
+from objmod.core.closures.walk import Reach, Walk
+from objmod.core.graphs.graph import flatten_unchecked
+from objmod.core.jax_internals.callbacks import kept_by
+from objmod.core.jax_internals.jaxprs import replay
+from objmod.core.jax_internals.reading import jaxpr_fingerprint
+from objmod.core.jax_internals.traces import EAGER, current_trace, staging_trace
+from objmod.core.scopes.slots import Slot, SlotId, write_slots
 from objmod.lifting.records import refuse_uncounted
 from objmod.lifting.staging import StagedCall
 

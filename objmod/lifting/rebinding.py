@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from objmod.core import routes
-from objmod.core.errors import MutationError
-from objmod.core.node import Node
-from objmod.core.routes import Link, Reach, Walk
+from objmod.core.base.errors import MutationError
+from objmod.core.base.node import Node
+from objmod.core.closures import walk as routes
+from objmod.core.closures.walk import Link, Reach, Walk
 from objmod.lifting.staging import StagedCall
 
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from objmod.core.errors import StructureError
-from objmod.core.graph import GraphDef, flatten, unflatten
-from objmod.core.jax_internals import current_trace
-from objmod.core.scope import local
+from objmod.core.base.errors import StructureError
+from objmod.core.graphs.graph import GraphDef, flatten, unflatten
+from objmod.core.jax_internals.traces import current_trace
+from objmod.core.scopes.scope import local
 from objmod.lifting.values import numbers_to_arrays
 
 

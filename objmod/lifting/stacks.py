@@ -15,14 +15,14 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from objmod.core.errors import BadValueError, StructureError
-from objmod.core.graph import Flat, flatten, flatten_loose, flatten_unchecked
-from objmod.core.messages import describe, only_size
-from objmod.core.node import FieldId, Node, label
-from objmod.core.outlines import Difference, first_difference
-from objmod.core.scope import Scope, write_all
-from objmod.core.slots import Slot, SlotId, Write, slot_writes
-from objmod.core.tree import arrays_of, is_array, join
+from objmod.core.base.errors import BadValueError, StructureError
+from objmod.core.base.node import FieldId, Node, label
+from objmod.core.graphs.graph import Flat, flatten, flatten_loose, flatten_unchecked
+from objmod.core.graphs.outlines import Difference, first_difference
+from objmod.core.scopes.scope import Scope, write_all
+from objmod.core.scopes.slots import Slot, SlotId, Write, slot_writes
+from objmod.core.trees.messages import describe, only_size
+from objmod.core.trees.tree import arrays_of, is_array, join
 from objmod.lifting.axes import Placements
 from objmod.lifting.changes import Change, refuse_reshaping, reshapings, where
 from objmod.lifting.lift import Outcome

@@ -12,16 +12,16 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from objmod.core.jax_internals import (
-    any_escaped,
+from objmod.core.base.node import Fields, Node, open_fields
+from objmod.core.jax_internals.jaxprs import (
     input_and_output_types,
     placeholders,
     placeholders_as_inputs,
 )
-from objmod.core.node import Fields, Node, open_fields
-from objmod.core.scope import Scope
-from objmod.core.slots import Slot
-from objmod.core.tree import arrays_of, with_arrays
+from objmod.core.jax_internals.traces import any_escaped
+from objmod.core.scopes.scope import Scope
+from objmod.core.scopes.slots import Slot
+from objmod.core.trees.tree import arrays_of, with_arrays
 from objmod.lifting.lift import LiftedCall
 
 

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from objmod.core.errors import StructureError
-from objmod.core.graph import Flat, fill
-from objmod.core.node import blank, label, values_of
-from objmod.core.scope import Alias, Hidden, Scope, here
-from objmod.core.tree import identical, leaves_of
+from objmod.core.base.errors import StructureError
+from objmod.core.base.node import blank, label, values_of
+from objmod.core.graphs.graph import Flat, fill
+from objmod.core.scopes.scope import Alias, Hidden, Scope, here
+from objmod.core.trees.tree import identical, leaves_of
 
 
 def stand_in(scope: Scope, flat: Flat, replaced: Mapping[int, Any], role: str) -> Any:

@@ -7,18 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import BadValueError
-from objmod.core.graph import GraphDef, flatten_unchecked, unflatten
-from objmod.core.jax_internals import varying_axes
-from objmod.core.kinds import is_inexact
-from objmod.core.messages import describe
-from objmod.core.node import Node
-from objmod.core.outlines import leaves_by_path
-from objmod.core.tree import is_array, join, map_leaves
+from objmod.core.base.errors import BadValueError
+from objmod.core.base.kinds import is_inexact
+from objmod.core.base.node import Node
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import GraphDef, flatten_unchecked, unflatten
+from objmod.core.graphs.outlines import leaves_by_path
+from objmod.core.jax_internals.array_types import varying_axes
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import is_array, join, map_leaves
 from objmod.lifting.values import NUMBERS, vary
 from objmod.lifting.wrapper import Transformed
 
 
+@pickled_as("Template")
 class Template:
     """The structure of an object, from which its gradients and tangents are made."""
 

@@ -11,10 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from objmod.core.errors import ObjmodError
-from objmod.core.node import Node, open_fields
-from objmod.core.running import run_named, source_of
-from objmod.core.tree import join, leaves_with_paths
+from objmod.core.base.errors import ObjmodError
+from objmod.core.base.node import Node, open_fields
+from objmod.core.graphs.running import run_named, source_of
+from objmod.core.trees.tree import join, leaves_with_paths
 from objmod.lifting.debugging import diagnose
 
 P = ParamSpec("P")

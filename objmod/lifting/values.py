@@ -8,8 +8,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from objmod.core.jax_internals import varying_axes
-from objmod.core.tree import Branch, Skeleton, close_container, map_leaves, open_container
+from objmod.core.jax_internals.array_types import varying_axes
+from objmod.core.trees.tree import Branch, Skeleton, close_container, map_leaves, open_container
 
 NUMBERS = (bool, int, float, complex)
 

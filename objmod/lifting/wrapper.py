@@ -8,17 +8,20 @@ from typing import Any, Self
 
 import jax.tree_util as jtu
 
-from objmod.core.errors import BadTypeError
-from objmod.core.names import is_pickled_by_value
-from objmod.core.static import Keyed, fingerprint
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.pickling import is_pickled_by_value, picklable, pickled_as
+from objmod.core.closures.fingerprints import Keyed, keyed
 from objmod.lifting.tracebacks import explain
 
 
+@pickled_as("Transformed")
 class Transformed:
     """Calls `run(fn, args, kwargs, **options)`.
 
     It is a pytree around `fn`, so a module that stores it shows the arrays that `fn` holds.
     """
+
+    _objmod_parts = "_fn", "_options"
 
     def __init__(self, run: Callable[..., Any], fn: Any, options: dict[str, Any]):
         functools.update_wrapper(self, fn, updated=())  # pyright: ignore[reportArgumentType]
@@ -45,7 +48,7 @@ class Transformed:
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         if is_named and not is_pickled_by_value(self.__module__):
             return name  # as a decorator it replaced its function, which pickle could not find
-        return type(self), (self._run, self._fn, self._options)
+        return type(self), (self._run, picklable(self._fn), self._options)
 
     def __repr__(self) -> str:
         return f"filter{self._run.__name__}({self._fn!r})"
@@ -54,7 +57,7 @@ class Transformed:
 def _register(cls: type[Transformed]) -> None:
     def flatten(wrapper: Transformed) -> Any:
         settings = wrapper._run, wrapper._options
-        return [(jtu.DictKey(""), wrapper._fn)], Keyed(fingerprint(settings), settings)
+        return [(jtu.DictKey(""), wrapper._fn)], keyed(settings)
 
     def unflatten(settings: Keyed, children: Any) -> Transformed:
         run, options = settings.value

@@ -1,5 +1,6 @@
 """Layers. Channels come last, and inputs may have any number of leading batch axes."""
 
+from objmod.core.base.pickling import publish
 from objmod.nn.activations import PReLU
 from objmod.nn.attention import MultiheadAttention
 from objmod.nn.cache import KeyValueCache
@@ -15,8 +16,8 @@ from objmod.nn.convolution import (
 )
 from objmod.nn.dropout import Dropout
 from objmod.nn.embedding import Embedding, RotaryEmbedding
-from objmod.nn.lazy import (
-    Lazy,
+from objmod.nn.lazy import Lazy
+from objmod.nn.lazy_layers import (
     LazyConv1d,
     LazyConv2d,
     LazyConv3d,
@@ -105,3 +106,5 @@ __all__ = [
     "add_lora",
     "merge_lora",
 ]
+
+publish(__name__)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from objmod.core.jax_internals import current_trace
+from objmod.core.jax_internals.traces import current_trace
 from objmod.nn.sizes import is_symbolic
 
 T = TypeVar("T")

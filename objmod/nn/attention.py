@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Real
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.inspecting.capturing import is_recorded, record
 from objmod.nn.cache import KeyValueCache, has_room
 from objmod.nn.checks import (
@@ -79,8 +79,7 @@ class MultiheadAttention(om.Module):
     # The projections know these too, but surgery may put any callable in their place.
     input_sizes: tuple[int, int, int]
     head_dim: int
-    # Read these through `vars`: older pickles lack them, and reading an unset field would write
-    # its default, which a loop refuses. They are private, as a subclass may have its own `window`.
+    # These are private, as a subclass may have its own `window`.
     _window: tuple[int, int] | None = om.field(default=None, repr=False)
     _implementation: Implementation | None = om.field(default=None, repr=False)
 
@@ -135,7 +134,7 @@ class MultiheadAttention(om.Module):
     @property
     def window(self) -> tuple[int, int] | None:
         """How many keys before and after its own position a query may see. It can be assigned."""
-        return vars(self).get("_window")
+        return self._window
 
     @window.setter
     def window(self, window: int | Sequence[int] | None) -> None:
@@ -144,7 +143,7 @@ class MultiheadAttention(om.Module):
     @property
     def implementation(self) -> Implementation | None:
         """The kernel that `jax.nn.dot_product_attention` is asked for. It can be assigned."""
-        return vars(self).get("_implementation")
+        return self._implementation
 
     @implementation.setter
     def implementation(self, implementation: Implementation | None) -> None:
@@ -247,8 +246,8 @@ class MultiheadAttention(om.Module):
             window: For this call, in place of the layer's own.
             implementation: Likewise.
         """
-        span = self._checked_window(window) or vars(self).get("_window")
-        kernel = self._checked_implementation(implementation) or vars(self).get("_implementation")
+        span = self._checked_window(window) or self._window
+        kernel = self._checked_implementation(implementation) or self._implementation
         dropout = self.dropout if getattr(self.dropout, "training", True) else None
         if kernel == "cudnn" and dropout is not None:
             fix = 'jax.nn.dot_product_attention has none. Use "xla", or call eval().'

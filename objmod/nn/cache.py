@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 import objmod as om
-from objmod.core.jax_internals import unless_exported
+from objmod.core.jax_internals.exporting import unless_exported
 from objmod.nn.appends import appended
 from objmod.nn.checks import check_shape, check_unstacked, mismatch
 from objmod.nn.meshes import sharded_like

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.base.pickling import pickled_as
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_callable,
     check_shape,
@@ -23,6 +24,7 @@ from objmod.nn.linear import Linear
 from objmod.nn.parameters import LECUN_NORMAL, ZEROS, cast, check_dtype, floating
 
 
+@pickled_as("Cell")
 class _Cell(om.Module):
     gates: ClassVar[int]
 

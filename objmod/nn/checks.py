@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Shaped
 
 import objmod as om
-from objmod.core.narrowing import would_wrap
+from objmod.core.base.pickling import pickled_as
+from objmod.core.trees.narrowing import would_wrap
 
 
+@pickled_as("LayerError")
 class LayerError(om.StructureError, ValueError):
     """A layer was given an option or an input that it cannot use."""
 

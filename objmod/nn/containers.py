@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.appends import HeldBack, hold_back, write_held_back
 from objmod.nn.cache import KeyValueCache
 from objmod.nn.checks import (

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
-from objmod.core.rng import KeySource
+from objmod.core.base.pickling import pickled_as
+from objmod.core.modules.rng import KeySource
 from objmod.nn.checks import check_divides, check_sizes, check_unstacked, checked_input, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import (
@@ -40,6 +41,7 @@ PaddingMode: TypeAlias = Literal["zeros", "circular", "reflect", "replicate"]
 _NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 
 
+@pickled_as("Convolution")
 class _Convolution(om.Module):
     spatial_dims: ClassVar[int]
 
@@ -122,6 +124,7 @@ class _Convolution(om.Module):
         return y.reshape(*batch, *y.shape[1:])
 
 
+@pickled_as("Conv")
 class Conv(_Convolution):
     """The base of `Conv1d`, `Conv2d` and `Conv3d`."""
 
@@ -138,6 +141,7 @@ class Conv(_Convolution):
         return add_bias(self._slide(x, weight, self.stride, pairs), held(self.bias))
 
 
+@pickled_as("ConvTranspose")
 class ConvTranspose(_Convolution):
     """The base of `ConvTranspose1d`, `ConvTranspose2d` and `ConvTranspose3d`."""
 

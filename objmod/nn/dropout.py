@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import checked_input, is_integer, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import cast, floating, widened

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Inexact, Integer, Real
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,

@@ -1,111 +1,52 @@
-"""Layers whose number of input features is found by `om.materialize`."""
+"""A layer whose sizes come from a dry run."""
 
-import functools
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
-import jax
+from jaxtyping import Array, Key
 
-from objmod.core.rng import KeySource
-from objmod.nn import convolution
-from objmod.nn.checks import check_sizes, describe, mismatch
-from objmod.nn.linear import Linear
-from objmod.nn.windows import Sizes
-from objmod.transforms.lazy import Lazy
-
-
-def _build(cls: type, args: tuple[Any, ...], x: Any, **options: Any) -> Any:
-    if not isinstance(x, jax.ShapeDtypeStruct) or not x.shape:
-        raise mismatch(f"Lazy{cls.__name__}", "an input of shape (..., features)", describe(x))
-    return cls(x.shape[-1], *args, **options)
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.kinds import RngState
+from objmod.core.modules.fields import field
+from objmod.core.modules.module import Module
+from objmod.core.modules.rng import KeySource, drawn, typed_key
+from objmod.transforms.materialize import layer_for_dry_run
 
 
-class LazyLinear(Lazy):
-    """A `Linear` without its first argument, which `om.materialize` finds.
+class Lazy(Module):
+    """A layer that `om.materialize` builds once it has seen the inputs' shapes.
 
     Args:
-        out_features: The size of the output's last axis.
-        key: The key for the initializers.
-        **options: The other keywords of `Linear`.
+        build: Called as `build(*input_shapes, key=key)`, with a `jax.ShapeDtypeStruct` for each
+            array among the positional inputs.
+        key: The key for `build`.
+
+    Attributes:
+        layer: The built module, or `None`. Once it is built, `build` and `key` are `None`.
 
     Examples:
-        >>> lazy = om.materialize(nn.LazyLinear(4, key=jax.random.key(0)), jnp.ones(3))
-        >>> lazy.layer.weight.shape
-        (3, 4)
+        >>> def build(x, key):
+        ...     return nn.Linear(x.shape[-1], 2 * x.shape[-1], key=key)
+        >>> layer = om.materialize(nn.Lazy(build, key=jax.random.key(0)), jnp.ones(3))
+        >>> layer(jnp.ones(3)).shape
+        (6,)
     """
 
-    def __init__(self, out_features: int, *, key: KeySource, **options: Any):
-        check_sizes(self, out_features=out_features)
-        super().__init__(functools.partial(_build, Linear, (out_features,), **options), key=key)
+    layer: Any
+    build: Callable[..., Any] | None
+    key: Key[Array, "*replicas"] | None = field(kind=RngState)
+    training: bool = True
+    _ticket: object = field(default=None, repr=False)  # see `transforms/materialize.py`
 
+    _objmod_is_lazy = True
 
-class _LazyConvolution(Lazy):
-    builds: ClassVar[type]
+    def __init__(self, build: Callable[..., Any], *, key: KeySource):
+        if not callable(build):
+            raise BadTypeError(f"Lazy takes a function build(*input_shapes, key), not {build!r}.")
+        self.layer = None
+        self.build = build
+        self.key = typed_key(drawn(key), type(self).__name__)
 
-    def __init__(
-        self, out_channels: int, kernel_size: Sizes, *args: Any, key: KeySource, **options: Any
-    ):
-        check_sizes(self, out_channels=out_channels)
-        args = out_channels, kernel_size, *args
-        super().__init__(functools.partial(_build, self.builds, args, **options), key=key)
-
-
-class LazyConv1d(_LazyConvolution):
-    """A `Conv1d` without its first argument, which `om.materialize` finds."""
-
-    builds: ClassVar[type] = convolution.Conv1d
-
-
-class LazyConv2d(_LazyConvolution):
-    """A `Conv2d` without its first argument, which `om.materialize` finds.
-
-    Args:
-        out_channels: The size of the output's last axis.
-        kernel_size: The size of the window: one integer, or one for each spatial axis.
-        *args: The further arguments of `Conv2d`, from `stride` on.
-        key: The key for the initializers.
-        **options: The other keywords of `Conv2d`.
-
-    Examples:
-        >>> lazy = nn.LazyConv2d(4, kernel_size=3, key=jax.random.key(0))
-        >>> om.materialize(lazy, jnp.ones((8, 8, 2))).layer.weight.shape
-        (3, 3, 2, 4)
-    """
-
-    builds: ClassVar[type] = convolution.Conv2d
-
-
-class LazyConv3d(_LazyConvolution):
-    """A `Conv3d` without its first argument, which `om.materialize` finds."""
-
-    builds: ClassVar[type] = convolution.Conv3d
-
-
-class LazyConvTranspose1d(_LazyConvolution):
-    """A `ConvTranspose1d` without its first argument, which `om.materialize` finds."""
-
-    builds: ClassVar[type] = convolution.ConvTranspose1d
-
-
-class LazyConvTranspose2d(_LazyConvolution):
-    """A `ConvTranspose2d` without its first argument, which `om.materialize` finds.
-
-    Args:
-        out_channels: The size of the output's last axis.
-        kernel_size: The size of the window: one integer, or one for each spatial axis.
-        *args: The further arguments of `ConvTranspose2d`, from `stride` on.
-        key: The key for the initializers.
-        **options: The other keywords of `ConvTranspose2d`.
-
-    Examples:
-        >>> lazy = nn.LazyConvTranspose2d(4, kernel_size=3, key=jax.random.key(0))
-        >>> om.materialize(lazy, jnp.ones((8, 8, 2))).layer.weight.shape
-        (3, 3, 4, 2)
-    """
-
-    builds: ClassVar[type] = convolution.ConvTranspose2d
-
-
-class LazyConvTranspose3d(_LazyConvolution):
-    """A `ConvTranspose3d` without its first argument, which `om.materialize` finds."""
-
-    builds: ClassVar[type] = convolution.ConvTranspose3d
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        layer = layer_for_dry_run(self, inputs) if self.layer is None else self.layer
+        return layer(*inputs, **options)

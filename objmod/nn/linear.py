@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
 from objmod.nn.parameters import (

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,
@@ -18,7 +18,7 @@ from objmod.nn.checks import (
     describe,
     mismatch,
 )
-from objmod.nn.lazy import Lazy
+from objmod.nn.lazy_layers import Lazy
 from objmod.nn.linear import Linear
 from objmod.nn.parameters import cast, check_dtype, floating, held, project, store, widened
 from objmod.nn.weight_norms import Reparametrized

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 import objmod as om
+from objmod.core.base.pickling import pickled_as
 from objmod.nn.checks import (
     check_divides,
     check_sizes,
@@ -33,6 +34,7 @@ from objmod.nn.settings import Setting, Tunable, current, setting
 from objmod.nn.sizes import is_surely_less, is_symbolic
 
 
+@pickled_as("Norm")
 class _Norm(Tunable):
     """The learned scale and shift that follow a normalization. Either may be absent."""
 

@@ -66,8 +66,7 @@ class NeuralODE(Tunable):
     autonomous: bool
     rtol: Setting = om.buffer(metadata=setting())
     atol: Setting = om.buffer(metadata=setting())
-    # Read through `vars`, since older pickles lack it. It is private, so that a subclass may have
-    # a `solver` or a `writes` of its own.
+    # It is private, so that a subclass may have a `solver` or a `writes` of its own.
     _options: dict[str, Any] | None = om.field(default=None, repr=False)
 
     mxstep, hmax, checkpoints, writes, throw, solver = map(_option, _DEFAULTS)
@@ -106,7 +105,7 @@ class NeuralODE(Tunable):
         )
 
     def _solve_options(self) -> dict[str, Any]:
-        return _DEFAULTS | (vars(self).get("_options") or {})
+        return _DEFAULTS | (self._options or {})
 
     def _set_solve_options(self, **changes: Any) -> None:
         options = self._solve_options() | changes

@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
-from objmod.core.node import Node
-from objmod.core.rng import KeySource, drawn
+from objmod.core.base.node import Node
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import mismatch
 from objmod.nn.meshes import gathered, is_explicit, spec_of
 

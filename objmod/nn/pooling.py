@@ -11,6 +11,7 @@ from jax.core import max_dim, min_dim
 from jaxtyping import Array, Float
 
 import objmod as om
+from objmod.core.base.pickling import pickled_as
 from objmod.nn.checks import checked_input, mismatch
 from objmod.nn.parameters import cast, floating, widened
 from objmod.nn.sizes import is_symbolic, numpy_for
@@ -31,6 +32,7 @@ from objmod.nn.windows import (
 _MOST_UNROLLED = 4
 
 
+@pickled_as("Pool")
 class _Pool(om.Module):
     spatial_dims: ClassVar[int]
 
@@ -99,6 +101,7 @@ def _max_of_tiles(x: Float[Array, "..."], axis: int, size: int) -> Float[Array, 
     return functools.reduce(larger, jnp.unstack(tiles, axis=axis))
 
 
+@pickled_as("MaxPool")
 class MaxPool(_Pool):
     """The base of `MaxPool1d`, `MaxPool2d` and `MaxPool3d`."""
 
@@ -143,6 +146,7 @@ class MaxPool(_Pool):
         return x
 
 
+@pickled_as("AvgPool")
 class AvgPool(_Pool):
     """The base of `AvgPool1d`, `AvgPool2d` and `AvgPool3d`."""
 
@@ -174,6 +178,7 @@ class AvgPool(_Pool):
         return cast(sums / divisors[..., None].astype(sums.dtype), x.dtype)
 
 
+@pickled_as("AdaptivePool")
 class _AdaptivePool(om.Module):
     spatial_dims: ClassVar[int]
 
@@ -202,6 +207,7 @@ class _AdaptivePool(om.Module):
         return cast(y, x.dtype)
 
 
+@pickled_as("AdaptiveMaxPool")
 class AdaptiveMaxPool(_AdaptivePool):
     """The base of `AdaptiveMaxPool1d`, `AdaptiveMaxPool2d` and `AdaptiveMaxPool3d`."""
 
@@ -209,6 +215,7 @@ class AdaptiveMaxPool(_AdaptivePool):
         return self._pool(x, lambda windows, axis, _: _first_max(windows, axis))
 
 
+@pickled_as("AdaptiveAvgPool")
 class AdaptiveAvgPool(_AdaptivePool):
     """The base of `AdaptiveAvgPool1d`, `AdaptiveAvgPool2d` and `AdaptiveAvgPool3d`."""
 

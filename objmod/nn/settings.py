@@ -14,7 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import objmod as om
-from objmod.core.scope import write_all
+from objmod.core.base.pickling import pickled_as
+from objmod.core.scopes.scope import write_all
 from objmod.nn.checks import check_unstacked, checked_number, describe, mismatch
 from objmod.nn.parameters import floating, held
 
@@ -28,6 +29,7 @@ def setting(most: float = math.inf) -> dict[str, float]:
     return {_MOST: most}
 
 
+@pickled_as("Tunable")
 class Tunable(om.Module):
     """The base of the modules that have settings."""
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 import objmod as om
-from objmod.core.rng import KeySource, drawn
-from objmod.core.running import stand_for
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.running import stand_for
+from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
     check_unstacked,
@@ -23,6 +24,7 @@ from objmod.nn.parameters import cast, held, store, widened
 from objmod.nn.settings import Tunable, setting
 
 
+@pickled_as("Reparametrized")
 class Reparametrized(om.Module):
     """The base of `WeightNorm` and `SpectralNorm`."""
 

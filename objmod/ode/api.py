@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from objmod.core.errors import SolveWarning
-from objmod.core.jax_internals import EAGER, current_trace, input_and_output_types, pruned, replay
-from objmod.core.lost_updates import caller
-from objmod.core.rng import Rng, fork
+from objmod.core.base.errors import SolveWarning
+from objmod.core.base.origins import caller
+from objmod.core.jax_internals.jaxprs import input_and_output_types, pruned, replay
+from objmod.core.jax_internals.traces import EAGER, current_trace
+from objmod.core.modules.rng import Rng, fork
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.values import conform, vary

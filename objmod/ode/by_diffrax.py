@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from diffrax import RESULTS
 from jaxtyping import Array, Float
 
-from objmod.core.errors import BadTypeError
-from objmod.core.jax_internals import input_and_output_types, replay
-from objmod.core.messages import describe
-from objmod.core.static import Keyed
+from objmod.core.base.errors import BadTypeError
+from objmod.core.closures.fingerprints import Keyed
+from objmod.core.jax_internals.jaxprs import input_and_output_types, replay
+from objmod.core.trees.messages import describe
 from objmod.lifting.lift import atomically
 from objmod.lifting.programs import Program
 from objmod.ode.failure import Report, Status, are_in_order

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from objmod.core.errors import SolveError
-from objmod.core.jax_internals import define_primitive, lanes_first
+from objmod.core.base.errors import SolveError
+from objmod.core.jax_internals.primitives import define_primitive, lanes_first
 
 
 class Status(enum.IntEnum):

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import BadTypeError, StructureError
-from objmod.core.graph import flatten, flatten_loose
-from objmod.core.jax_internals import retyped, varying_axes
-from objmod.core.kinds import is_inexact
-from objmod.core.messages import describe
-from objmod.core.rng import Rng
-from objmod.core.slots import storable
-from objmod.core.tree import join
+from objmod.core.base.errors import BadTypeError, StructureError
+from objmod.core.base.kinds import is_inexact
+from objmod.core.graphs.graph import flatten, flatten_loose
+from objmod.core.jax_internals.array_types import retyped, varying_axes
+from objmod.core.modules.rng import Rng
+from objmod.core.scopes.slots import storable
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import join
 from objmod.lifting.changes import refuse_writes
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall, StagingScope

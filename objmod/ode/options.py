@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.kinds import is_inexact
-from objmod.core.messages import describe
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.kinds import is_inexact
+from objmod.core.trees.messages import describe
 from objmod.ode.step import State
 
 _SET_BY_THE_CALL = ("terms", "t0", "t1", "args", "saveat")

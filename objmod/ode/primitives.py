@@ -17,24 +17,23 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from objmod.core.errors import BadTypeError, StructureError
-from objmod.core.jax_internals import (
+from objmod.core.base.errors import BadTypeError, StructureError
+from objmod.core.jax_internals.array_types import cotangent_type, stacked_type
+from objmod.core.jax_internals.callbacks import kept_by
+from objmod.core.jax_internals.jaxprs import constants_as_inputs, input_and_output_types, replay
+from objmod.core.jax_internals.primitives import (
     as_array,
-    axis_of,
-    constants_as_inputs,
-    cotangent_type,
     define_primitive,
-    holds_checks,
-    holds_custom_vjp,
-    input_and_output_types,
     is_linear,
     is_zero,
-    kept_by,
     lanes_first,
-    outward_effects,
-    replay,
-    stacked_type,
     zero_tangent,
+)
+from objmod.core.jax_internals.reading import (
+    axis_of,
+    holds_checks,
+    holds_custom_vjp,
+    outward_effects,
 )
 from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled
 from objmod.ode import backward, forward

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from objmod.core.jax_internals import zeros_of_type
+from objmod.core.jax_internals.array_types import zeros_of_type
 from objmod.ode.control import allowed_errors, norm
 from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increments
 from objmod.ode.system import Inputs, System, copies

@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import jax
 
-from objmod.core.errors import BadTypeError
-from objmod.core.jax_internals import replay
+from objmod.core.base.errors import BadTypeError
+from objmod.core.jax_internals.jaxprs import replay
 from objmod.ode import forward
 from objmod.ode.failure import Report
 from objmod.ode.step import State

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from objmod.core.kinds import is_inexact
+from objmod.core.base.kinds import is_inexact
 
 Function: TypeAlias = Callable[..., list[Any]]
 

@@ -14,13 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Real
 
-from objmod.core.jax_internals import (
-    collective_axes,
-    holds_custom_vjp,
-    input_and_output_types,
-    replay,
-    varying_axes,
-)
+from objmod.core.jax_internals.array_types import varying_axes
+from objmod.core.jax_internals.jaxprs import input_and_output_types, replay
+from objmod.core.jax_internals.reading import collective_axes, holds_custom_vjp
 from objmod.ode.step import State, Time
 
 NO_LIMIT = 2**31 - 1  # for `mxstep`

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.core.jax_internals import input_and_output_types
+from objmod.core.jax_internals.jaxprs import input_and_output_types
 from objmod.ode.step import State, unfused
 from objmod.ode.system import copies, read_row, with_row
 

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.core.jax_internals import as_array, define_primitive, is_linear, is_zero
-from objmod.core.kinds import is_inexact
+from objmod.core.base.kinds import is_inexact
+from objmod.core.jax_internals.primitives import as_array, define_primitive, is_linear, is_zero
 from objmod.ode.failure import batch_elementwise
 from objmod.ode.step import State
 from objmod.ode.system import Inputs

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 from jax.sharding import PartitionSpec
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.filters import first_matches, matcher
-from objmod.core.graph import Flat, survey
-from objmod.core.layout import ROOT
-from objmod.core.lost_updates import caller
-from objmod.core.messages import describe, listing, nothing_matched
-from objmod.core.node import MARKS, NO_MARKS, Marks
-from objmod.core.scope import fields_of, write_all
-from objmod.core.shared import Shared
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.node import MARKS, NO_MARKS, Marks
+from objmod.core.base.origins import caller
+from objmod.core.graphs.filters import first_matches, matcher
+from objmod.core.graphs.graph import Flat, survey
+from objmod.core.graphs.layout import ROOT
+from objmod.core.modules.shared import Shared
+from objmod.core.scopes.scope import fields_of, write_all
+from objmod.core.trees.messages import describe, listing, nothing_matched
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, survey
-from objmod.core.jax_internals import auto_mesh, replay_on_auto_axes
-from objmod.core.messages import describe
-from objmod.core.node import Node
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.node import Node
+from objmod.core.graphs.graph import Flat, survey
+from objmod.core.jax_internals.jaxprs import auto_mesh, replay_on_auto_axes
+from objmod.core.trees.messages import describe
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.messages import abridge, describe
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.trees.messages import abridge, describe
 
 AxisNames: TypeAlias = Mapping[str, str | tuple[str, ...] | None]
 

@@ -4,8 +4,8 @@ An optimizer does not hold its model, so paths must tell: `optimizer.state.0.mu.
 `model.head.weight`. A wrong match, between models that are built alike, changes no result.
 """
 
-from objmod.core.graph import Flat
-from objmod.core.kinds import OptState, Param
+from objmod.core.base.kinds import OptState, Param
+from objmod.core.graphs.graph import Flat
 from objmod.training.averaging import MovingAverage
 from objmod.training.optimizer import Optimizer, trained_paths
 

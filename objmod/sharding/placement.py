@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from objmod.core.errors import BadValueError
-from objmod.core.graph import Flat
-from objmod.core.messages import abridge
-from objmod.core.tree import is_array, map_children, open_container
+from objmod.core.base.errors import BadValueError
+from objmod.core.graphs.graph import Flat
+from objmod.core.trees.messages import abridge
+from objmod.core.trees.tree import is_array, map_children, open_container
 
 
 def is_key(array: Any) -> bool:

@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 
 from jax.sharding import Mesh, PartitionSpec
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.filters import first_matches, matcher, select
-from objmod.core.graph import Flat
-from objmod.core.jax_internals import EAGER, current_trace
-from objmod.core.messages import describe, listing
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.graphs.filters import first_matches, matcher, select
+from objmod.core.graphs.graph import Flat
+from objmod.core.jax_internals.traces import EAGER, current_trace
+from objmod.core.trees.messages import describe, listing
 from objmod.sharding.annotations import annotations_of, check_rules, unused_rules
 from objmod.sharding.axes import AxisNames, check_axes, names_in, on_mesh_axes, unused_axes
 from objmod.sharding.optimizers import NO_MODEL, parameters_averaged, parameters_followed

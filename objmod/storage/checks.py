@@ -4,12 +4,12 @@ import os
 import re
 from typing import Any
 
-from objmod.core.errors import BadTypeError, CheckpointError
-from objmod.core.graph import Flat, survey
-from objmod.core.jax_internals import EAGER, current_trace
-from objmod.core.messages import abridge, describe
+from objmod.core.base.errors import BadTypeError, CheckpointError
+from objmod.core.graphs.graph import Flat, survey
+from objmod.core.jax_internals.traces import EAGER, current_trace
+from objmod.core.trees.messages import abridge, describe
 from objmod.storage.refusals import refusal
-from objmod.transforms.lazy import Lazy
+from objmod.transforms.materialize import is_unbuilt
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # one slash, since `Path` drops the second
 
@@ -46,7 +46,7 @@ def checked_survey(verb: str, obj: Any) -> Flat:
     unbuilt = [
         name or "the root"
         for node, name in flat.layout.module_paths.items()
-        if isinstance(module := flat.modules[node], Lazy) and module.layer is None
+        if is_unbuilt(flat.modules[node])
     ]
     if unbuilt:
         raise CheckpointError(

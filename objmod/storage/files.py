@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, TypeAlias
 
-from objmod.core.errors import CheckpointError
-from objmod.core.messages import abridge
+from objmod.core.base.errors import CheckpointError
+from objmod.core.base.pickling import pickled_as
+from objmod.core.trees.messages import abridge
 from objmod.storage.format import StoredArray, entries_of
 from objmod.storage.refusals import printable, refusal
 
@@ -22,6 +23,7 @@ Shard: TypeAlias = tuple[str, list[str]]  # a file, and the entries that an inde
 _INDEX = ".index.json"
 
 
+@pickled_as("NoCheckpointError")
 class NoCheckpointError(CheckpointError, FileNotFoundError):
     """There is no file, which a run that may be starting afresh can tell from a bad one."""
 

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from objmod.core.errors import CheckpointError
+from objmod.core.base.errors import CheckpointError
 from objmod.sharding.placement import is_key
 from objmod.storage.buffers import aligned_empty
 from objmod.storage.refusals import damaged, foreign, printable, refusal

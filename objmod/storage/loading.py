@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
-from objmod.core.errors import BadTypeError, CheckpointError
-from objmod.core.filters import Filter, select
-from objmod.core.messages import abridge, describe, listing
-from objmod.core.tree import is_array
+from objmod.core.base.errors import BadTypeError, CheckpointError
+from objmod.core.graphs.filters import Filter, select
+from objmod.core.trees.messages import abridge, describe, listing
+from objmod.core.trees.tree import is_array
 from objmod.sharding.placement import is_key, put, refuse_unwritable, write_arrays
 from objmod.storage.buffers import copy_as
 from objmod.storage.checks import checked_path, checked_survey
 from objmod.storage.entries import Entries
-from objmod.storage.files import NoCheckpointError as NoCheckpointError  # pickles name it here
 from objmod.storage.files import open_entries
 from objmod.storage.format import StoredArray, header_limit
 from objmod.storage.matching import match

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from objmod.core.graph import Flat
+from objmod.core.graphs.graph import Flat
 from objmod.sharding.placement import is_key
 from objmod.storage.buffers import can_cast
 from objmod.storage.format import StoredArray

@@ -1,6 +1,6 @@
 """The errors for files that cannot be used."""
 
-from objmod.core.errors import CheckpointError
+from objmod.core.base.errors import CheckpointError
 
 _FROM_TORCH = "Convert PyTorch's weights with safetensors.torch.save_file"
 # By the bytes that a file starts with: what it is, and what to do.

@@ -16,10 +16,10 @@ import jax
 import numpy as np
 from safetensors import SafetensorError
 
-from objmod.core.errors import BadTypeError, BadValueError, CheckpointError
-from objmod.core.messages import abridge, describe, listing
-from objmod.core.node import Node
-from objmod.core.tree import leaves_with_paths
+from objmod.core.base.errors import BadTypeError, BadValueError, CheckpointError
+from objmod.core.base.node import Node
+from objmod.core.trees.messages import abridge, describe, listing
+from objmod.core.trees.tree import leaves_with_paths
 from objmod.storage import format
 from objmod.storage.atomic import replacing
 from objmod.storage.checks import checked_path, checked_survey

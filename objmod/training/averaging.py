@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
-from objmod.core.errors import BadValueError
-from objmod.core.fields import buffer
-from objmod.core.filters import Filter
-from objmod.core.kinds import Param, is_inexact
-from objmod.core.messages import abridge, describe, nothing_matched
-from objmod.core.module import Module
-from objmod.core.scope import write_all
-from objmod.core.state import State, clone, state, update
+from objmod.core.base.errors import BadValueError
+from objmod.core.base.kinds import Param, is_inexact
+from objmod.core.graphs.filters import Filter
+from objmod.core.modules.fields import buffer
+from objmod.core.modules.module import Module
+from objmod.core.modules.state import State, clone, state, update
+from objmod.core.scopes.scope import write_all
+from objmod.core.trees.messages import abridge, describe, nothing_matched
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from objmod.core.errors import BadValueError
-from objmod.core.filters import Filter, select
-from objmod.core.graph import survey
-from objmod.core.kinds import Param
-from objmod.core.messages import abridge, describe, nothing_matched
+from objmod.core.base.errors import BadValueError
+from objmod.core.base.kinds import Param
+from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.graph import survey
+from objmod.core.trees.messages import abridge, describe, nothing_matched
 
 T = TypeVar("T")
 

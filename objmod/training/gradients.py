@@ -5,13 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from objmod.core.errors import BadValueError
-from objmod.core.graph import flatten_unchecked
-from objmod.core.kinds import is_inexact
-from objmod.core.layout import Layout
-from objmod.core.messages import describe, listing
-from objmod.core.node import Node
-from objmod.core.state import State
+from objmod.core.base.errors import BadValueError
+from objmod.core.base.kinds import is_inexact
+from objmod.core.base.node import Node
+from objmod.core.graphs.graph import flatten_unchecked
+from objmod.core.graphs.layout import Layout
+from objmod.core.modules.state import State
+from objmod.core.trees.messages import describe, listing
 from objmod.training.groups import descent
 
 

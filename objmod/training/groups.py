@@ -15,11 +15,12 @@ import jax.core
 import jax.numpy as jnp
 import optax
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.messages import abridge, describe
-from objmod.core.state import State
-from objmod.core.static import fingerprint, parts_within
-from objmod.core.tree import is_array
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.pickling import pickled_as
+from objmod.core.closures.fingerprints import fingerprint, parts_within
+from objmod.core.modules.state import State
+from objmod.core.trees.messages import abridge, describe
+from objmod.core.trees.tree import is_array
 from objmod.training.masks import refuse_bare_filters
 from objmod.training.optax_states import name_of, nodes_of, parameters_of
 
@@ -30,6 +31,7 @@ _inits: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _READ_BY_STEPS = {"learning_rate", "b1", "b2", "eps", "eps_root", "momentum", "weight_decay"}
 
 
+@pickled_as("Group")
 class Group(NamedTuple):
     update: Callable[..., Any]
     paths: tuple[str, ...]  # of its parameters

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from objmod.core.slots import storable
-from objmod.core.tree import array_types, is_array
+from objmod.core.scopes.slots import storable
+from objmod.core.trees.tree import array_types, is_array
 from objmod.training.optax_states import name_of, nodes_of
 
 

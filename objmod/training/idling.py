@@ -8,9 +8,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 
-from objmod.core.lost_updates import caller
-from objmod.core.messages import abridge
-from objmod.core.node import Node
+from objmod.core.base.node import Node
+from objmod.core.base.origins import caller
+from objmod.core.trees.messages import abridge
 
 # By an optimizer's id: each path that sat out a step, and whether that has been warned of.
 _notes: dict[int, dict[str, bool]] = {}

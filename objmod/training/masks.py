@@ -5,13 +5,13 @@ from typing import Any
 
 import optax
 
-from objmod.core.errors import BadTypeError
-from objmod.core.filters import All, Filter, Not, matcher, select
-from objmod.core.graph import survey
-from objmod.core.kinds import Param
-from objmod.core.messages import describe
-from objmod.core.routes import cell_value
-from objmod.core.static import parts_within
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.kinds import Param
+from objmod.core.closures.fingerprints import parts_within
+from objmod.core.closures.walk import cell_value
+from objmod.core.graphs.filters import All, Filter, Not, matcher, select
+from objmod.core.graphs.graph import survey
+from objmod.core.trees.messages import describe
 
 
 def mask(model: Any, filter: Filter, *, wrt: Filter = Param) -> dict[str, bool]:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.fields import buffer
-from objmod.core.messages import describe
-from objmod.core.module import Module
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.modules.fields import buffer
+from objmod.core.modules.module import Module
+from objmod.core.trees.messages import describe
 from objmod.lifting.lift import atomically
 
 

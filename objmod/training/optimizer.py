@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, Shaped
 
-from objmod.core.errors import BadValueError, ObjmodError
-from objmod.core.fields import field, number_as_array
-from objmod.core.filters import Filter, select
-from objmod.core.graph import Flat, survey
-from objmod.core.jax_internals import EAGER, current_trace
-from objmod.core.kinds import OptState, Param, is_inexact
-from objmod.core.messages import abridge, describe, listing, nothing_matched
-from objmod.core.module import Module
-from objmod.core.node import MARKS, NO_MARKS, Fields
-from objmod.core.scope import local, writable_fields
-from objmod.core.state import State
+from objmod.core.base.errors import BadValueError, ObjmodError
+from objmod.core.base.kinds import OptState, Param, is_inexact
+from objmod.core.base.node import MARKS, NO_MARKS, Fields
+from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.graph import Flat, survey
+from objmod.core.jax_internals.traces import EAGER, current_trace
+from objmod.core.modules.fields import field, number_as_array
+from objmod.core.modules.module import Module
+from objmod.core.modules.state import State
+from objmod.core.scopes.scope import local, writable_fields
+from objmod.core.trees.messages import abridge, describe, listing, nothing_matched
 from objmod.lifting.lift import atomically
 from objmod.training.gradients import extra_for, gradients_for, is_function
 from objmod.training.groups import Group, check_entries, check_transformation, new_group
@@ -57,10 +57,7 @@ class Optimizer(Module):
     step: Int[Array, ""] = field(kind=OptState)
     state: dict[str, Shaped[Array, "..."]] = field(kind=OptState)
     wrt: Any
-    # The parts of the one group, as older pickles hold them. After `add`, tuples of such parts.
-    _update: Any = field(repr=False)
-    _paths: Any = field(repr=False)
-    _structure: Any = field(repr=False)
+    _groups: tuple[Group, ...] = field(repr=False)
 
     def __init__(self, model: Any, tx: Any, wrt: Filter = Param):
         check_transformation(tx, "om.Optimizer", "model")
@@ -91,7 +88,7 @@ class Optimizer(Module):
             >>> print(model.value)
             2.0
         """
-        flat, groups = survey(model), self._groups()
+        flat, groups = survey(model), self._groups
         layout, before = flat.layout, self._checked_state(groups)
         trainer = {path: group.number for group in groups for path in group.paths}
         active = _active(flat, self.wrt, trainer)
@@ -145,7 +142,7 @@ class Optimizer(Module):
                 f"This is a stack of optimizers, of shape {self.step.shape}.\n"
                 "Add to it as a mapped argument of om.filter_vmap."
             )
-        groups = self._groups()
+        groups = self._groups
         state, params = self._checked_state(groups), self._to_add(survey(model), wrt, groups)
         if tx is not None:
             check_transformation(tx, "optimizer.add", "model, wrt")
@@ -185,7 +182,7 @@ class Optimizer(Module):
             >>> print(optimizer.optax_state.hyperparams["learning_rate"])
             0.25
         """
-        groups = self._groups()
+        groups = self._groups
         state = self._checked_state(groups)
         states = [group.optax_state(state) for group in groups]
         for group, opt_state in zip(groups, states, strict=True):
@@ -195,7 +192,7 @@ class Optimizer(Module):
 
     @optax_state.setter
     def optax_state(self, value: Any) -> None:
-        groups = self._groups()
+        groups = self._groups
         old = self._checked_state(groups)
         states = [group.optax_state(old) for group in groups]
         expected = jax.tree.structure(states[0] if len(states) == 1 else tuple(states))
@@ -244,14 +241,8 @@ class Optimizer(Module):
             fields = self._objmod_values
             fields["state"] = fields["state"] | {f"{path}.{k}": Lent(settings, k) for k in settings}
 
-    def _groups(self) -> list[Group]:
-        if callable(self._update):
-            return [Group(self._update, self._paths, self._structure, 0)]
-        return [*map(Group, self._update, self._paths, self._structure, range(len(self._update)))]
-
     def _store(self, groups: Sequence[Group], state: State) -> None:
-        parts = groups[0] if len(groups) == 1 else zip(*groups, strict=True)
-        self._update, self._paths, self._structure, _ = parts
+        self._groups = tuple(groups)
         self.state = state
 
     def _checked_state(self, groups: Sequence[Group]) -> State:
@@ -278,7 +269,7 @@ class Optimizer(Module):
 
 
 def trained_paths(optimizer: Optimizer) -> set[str]:
-    return {path for group in optimizer._groups() for path in group.paths}
+    return {path for group in optimizer._groups for path in group.paths}
 
 
 def _active(flat: Flat, wrt: Filter, known: dict[str, int]) -> dict[str, int]:

@@ -5,8 +5,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 
-from objmod.core.graph import flatten, unflatten
-from objmod.core.jax_internals import current_trace, replay, under_trace
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import flatten, unflatten
+from objmod.core.jax_internals.jaxprs import replay
+from objmod.core.jax_internals.traces import current_trace, under_trace
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
@@ -46,6 +48,7 @@ def filter_eval_shape(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     return _shapes(StagedCall.of(fn, args, kwargs, _copy_result).stage())
 
 
+@pickled_as("make_jaxpr")
 def _make_jaxpr(
     fn: Any, args: Any, kwargs: Any, *, axis_env: Any = None, return_shape: bool = False
 ) -> Any:

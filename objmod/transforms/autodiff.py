@@ -11,12 +11,13 @@ import jax
 import jax.core
 import numpy as np
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.filters import Filter
-from objmod.core.kinds import Param, is_inexact
-from objmod.core.messages import describe
-from objmod.core.scope import local
-from objmod.core.tree import is_array
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.kinds import Param, is_inexact
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.filters import Filter
+from objmod.core.scopes.scope import local
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import is_array
 from objmod.lifting.derivatives import Differentiable
 from objmod.lifting.lift import atomically
 from objmod.lifting.tangents import Template
@@ -104,6 +105,7 @@ def _scalar(output: Any) -> Any:
     return output
 
 
+@pickled_as("value_and_grad")
 @_scoped
 def _value_and_grad(
     fn: Any,
@@ -124,6 +126,7 @@ def _value_and_grad(
     return (value, aux) if has_aux else value, _for_argnums(gradients, argnums)
 
 
+@pickled_as("grad")
 def _grad(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     value, gradient = _value_and_grad(fn, args, kwargs, **options)
     return (gradient, value[1]) if options["has_aux"] else gradient
@@ -157,14 +160,17 @@ def _jacobian(
     return (jacobian, aux) if has_aux else jacobian
 
 
+@pickled_as("jacfwd")
 def _jacfwd(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     return _jacobian(jax.jacfwd, fn, args, kwargs, **options)
 
 
+@pickled_as("jacrev")
 def _jacrev(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     return _jacobian(jax.jacrev, fn, args, kwargs, **options)
 
 
+@pickled_as("hessian")
 def _hessian(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     return _jacfwd(wrap(_jacrev, fn, **options), args, kwargs, **options)
 
@@ -402,6 +408,7 @@ def filter_hessian(
     return wrap(_hessian, fn, argnums=argnums, has_aux=has_aux, wrt=wrt, **options)
 
 
+@pickled_as("pull_back")
 @_scoped
 def _pull_back(
     inputs: Template,

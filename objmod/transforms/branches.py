@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from objmod.core.errors import BadTypeError, BadValueError, StructureError
-from objmod.core.graph import Flat
-from objmod.core.jax_internals import retyped, varying_axes
-from objmod.core.narrowing import refuse_wrapping
-from objmod.core.outlines import Difference, first_difference
+from objmod.core.base.errors import BadTypeError, BadValueError, StructureError
+from objmod.core.graphs.graph import Flat
+from objmod.core.graphs.outlines import Difference, first_difference
+from objmod.core.jax_internals.array_types import retyped, varying_axes
+from objmod.core.trees.narrowing import refuse_wrapping
 from objmod.lifting.changes import refuse_reshaping
-from objmod.lifting.debugging import is_jit_disabled, run_directly
+from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.rebinding import refusing_rebinds
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.tracebacks import explained
-from objmod.lifting.unstaged import as_result, check_functions, is_concrete
+from objmod.lifting.unstaged import as_result, check_functions, is_concrete, run_directly
 from objmod.lifting.values import (
     common_dtype,
     conform,

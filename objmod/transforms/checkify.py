@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax.numpy as jnp
 from jax.experimental import checkify
 
+from objmod.core.base.pickling import pickled_as
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.wrapper import wrap
 
@@ -13,6 +14,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@pickled_as("checkify")
 def _checkify(fn: Any, args: Any, kwargs: Any, *, errors: Any) -> Any:
     call = LiftedCall.of(fn, args, kwargs)
     error, arrays = checkify.checkify(lambda: call.run(call.inputs), errors)()

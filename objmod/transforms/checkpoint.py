@@ -6,9 +6,11 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from objmod.core.narrowing import would_wrap
-from objmod.lifting.debugging import is_jit_disabled, run_directly
+from objmod.core.base.pickling import pickled_as
+from objmod.core.trees.narrowing import would_wrap
+from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall
+from objmod.lifting.unstaged import run_directly
 from objmod.lifting.wrapper import wrap
 from objmod.transforms.options import refusing
 
@@ -16,6 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@pickled_as("checkpoint")
 def _checkpoint(fn: Any, args: Any, kwargs: Any, **options: Any) -> Any:
     if is_jit_disabled():  # `jax.checkpoint` would trace all the same
         return run_directly(fn, args, kwargs)

@@ -11,13 +11,14 @@ from typing import Any, Generic, NamedTuple, NoReturn, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from objmod.core.errors import BadTypeError, StructureError
-from objmod.core.graph import Flat, GraphDef, flatten, flatten_unchecked, unflatten
-from objmod.core.kinds import is_inexact
-from objmod.core.messages import as_tuple
-from objmod.core.narrowing import refuse_wrapping
-from objmod.core.node import Fields, Node
-from objmod.core.scope import Scope
+from objmod.core.base.errors import BadTypeError, StructureError
+from objmod.core.base.kinds import is_inexact
+from objmod.core.base.node import Fields, Node
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import Flat, GraphDef, flatten, flatten_unchecked, unflatten
+from objmod.core.scopes.scope import Scope
+from objmod.core.trees.messages import as_tuple
+from objmod.core.trees.narrowing import refuse_wrapping
 from objmod.lifting.changes import refuse_writes
 from objmod.lifting.tangents import Template
 from objmod.lifting.values import numbers_to_arrays
@@ -91,6 +92,7 @@ def _arguments(fn: Any, args: Any, kwargs: Any, rules: Any, define: str) -> Flat
     return flatten(numbers_to_arrays(bound.args, (float, complex)))
 
 
+@pickled_as("custom_vjp")
 def _custom_vjp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
     flat = _arguments(fn, args, kwargs, rules, "defvjp(fwd, bwd)")
     graph, count = flat.graph, len(flat.arrays)
@@ -143,6 +145,7 @@ def _tangent(packed: _Packed) -> Any:
     return Template(*packed).filled(arrays)
 
 
+@pickled_as("custom_jvp")
 def _custom_jvp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
     flat = _arguments(fn, args, kwargs, rules, "defjvp(rule)")
     graph = flat.graph
@@ -170,6 +173,7 @@ def _custom_jvp(fn: Any, args: Any, kwargs: Any, *, rules: Any) -> Any:
     return unflatten(*primal(flat.arrays))
 
 
+@pickled_as("CustomVJP")
 class CustomVJP(Transformed, Generic[P, R]):
     __call__: Callable[P, R]  # pyright: ignore[reportIncompatibleMethodOverride]
 
@@ -179,6 +183,7 @@ class CustomVJP(Transformed, Generic[P, R]):
         self._options = {"rules": (fwd, bwd)}
 
 
+@pickled_as("CustomJVP")
 class CustomJVP(Transformed, Generic[P, R]):
     __call__: Callable[P, R]  # pyright: ignore[reportIncompatibleMethodOverride]
 

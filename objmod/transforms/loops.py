@@ -19,13 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import flatten_loose
-from objmod.core.jax_internals import slice_type, varying_axes
-from objmod.core.messages import as_tuple, describe
-from objmod.core.narrowing import refuse_wrapping
-from objmod.core.scope import Scope
-from objmod.core.tree import is_array
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.graphs.graph import flatten_loose
+from objmod.core.jax_internals.array_types import slice_type, varying_axes
+from objmod.core.scopes.scope import Scope
+from objmod.core.trees.messages import as_tuple, describe
+from objmod.core.trees.narrowing import refuse_wrapping
+from objmod.core.trees.tree import is_array
 from objmod.lifting.carry import Carry
 from objmod.lifting.changes import refuse_reshaping
 from objmod.lifting.debugging import is_jit_disabled

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from objmod.core.errors import BadTypeError
+from objmod.core.base.errors import BadTypeError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,5 +46,5 @@ def refusing(*names: str) -> Callable[[F], F]:
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """The options that are not off. Without the rest, a wrapper equals one from an older pickle."""
+    """The options that are on. The rest are not passed to JAX, so its own defaults apply."""
     return {name: x for name, x in options.items() if x is not None and x is not False}

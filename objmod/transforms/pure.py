@@ -5,12 +5,13 @@ from typing import Any, Generic, Literal, TypeVar
 import equinox as eqx
 from jaxtyping import Array, Shaped
 
-from objmod.core.errors import BadValueError
-from objmod.core.graph import GraphDef, flatten_unchecked, survey, unflatten
-from objmod.core.messages import refuse_unstorable
-from objmod.core.rng import Rng, fork
-from objmod.core.running import adopt_sources
-from objmod.core.tokens import watch_notes
+from objmod.core.base.errors import BadValueError
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import GraphDef, flatten_unchecked, survey, unflatten
+from objmod.core.graphs.running import adopt_sources
+from objmod.core.modules.rng import Rng, fork
+from objmod.core.scopes.tokens import watch_notes
+from objmod.core.trees.storable import refuse_unstorable
 from objmod.lifting.changes import refuse_writes
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.tracebacks import explained
@@ -18,6 +19,7 @@ from objmod.lifting.tracebacks import explained
 T = TypeVar("T")
 
 
+@pickled_as("Snapshot")
 class Snapshot(eqx.Module, Generic[T]):
     """What `pure` returns. `arrays` holds the module's arrays by path."""
 

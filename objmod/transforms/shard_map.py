@@ -12,12 +12,13 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from objmod.core.errors import BadTypeError, BadValueError, MutationError
-from objmod.core.graph import flatten_unchecked
-from objmod.core.jax_internals import type_on_mesh, varying_axes
-from objmod.core.messages import describe
-from objmod.core.narrowing import refuse_wrapping
-from objmod.core.slots import Slot
+from objmod.core.base.errors import BadTypeError, BadValueError, MutationError
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import flatten_unchecked
+from objmod.core.jax_internals.array_types import type_on_mesh, varying_axes
+from objmod.core.scopes.slots import Slot
+from objmod.core.trees.messages import describe
+from objmod.core.trees.narrowing import refuse_wrapping
 from objmod.lifting.axes import Axes
 from objmod.lifting.changes import where
 from objmod.lifting.debugging import is_locating
@@ -137,6 +138,7 @@ def _run(programs: Sequence[Program], options: Any, env: Environment, arrays: An
     return run(whole, *map(gathered, arrays, in_specs))
 
 
+@pickled_as("shard_map")
 def _shard_map(
     fn: Any,
     args: Any,

@@ -6,11 +6,12 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import BadTypeError, BadValueError
-from objmod.core.graph import Flat
-from objmod.core.jax_internals import are_batched
-from objmod.core.messages import describe, only_size
-from objmod.core.narrowing import refuse_wrapping
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.pickling import pickled_as
+from objmod.core.graphs.graph import Flat
+from objmod.core.jax_internals.traces import are_batched
+from objmod.core.trees.messages import describe, only_size
+from objmod.core.trees.narrowing import refuse_wrapping
 from objmod.lifting.lanes import LaneScope, argument_name, check_rng_mode
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.wrapper import wrap
@@ -59,6 +60,7 @@ def _check_axis(axis: int, ndim: int, what: str) -> None:
         )
 
 
+@pickled_as("vmap")
 def _vmap(
     fn: Any, args: Any, kwargs: Any, *, axes: Any, axis_size: int | None, rng: str, **names: Any
 ) -> Any:

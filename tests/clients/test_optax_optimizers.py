@@ -11,7 +11,6 @@ from optax import contrib
 
 import objmod as om
 from tests.models import Pair, f32, key, plain, refused
-from tests.short_run import IS_SHORT
 
 STEPS = 3
 EXAMPLES = f32([[1, -2], [0.5, 3], [2, 1]])
@@ -50,7 +49,7 @@ FACTORIES = {
     if inspect.isfunction(value) and not name.startswith(("_", *NOT_OPTIMIZERS))
     if package is contrib or value.__module__ == optax.adam.__module__
 } | WRAPPED
-SHORT = {"adamw", "dpsgd", "momo", "MultiSteps", "noisy_sgd", "schedule_free_adamw"}
+QUICK = {"adamw", "dpsgd", "momo", "MultiSteps", "noisy_sgd", "schedule_free_adamw"}
 
 
 def make(name):
@@ -87,11 +86,12 @@ def arguments(name, params):
 
 
 def test_the_table_has_both_packages():
-    assert FACTORIES.keys() >= {"sgd", "yogi", "muon", "dog", *OPTIONS, *SHORT}
+    assert FACTORIES.keys() >= {"sgd", "yogi", "muon", "dog", *OPTIONS, *QUICK}
 
 
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam.*:DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in FACTORIES if name in SHORT or not IS_SHORT])
+@pytest.mark.full_run(but=QUICK)
+@pytest.mark.parametrize("name", FACTORIES)
 def test_eager_steps_and_a_loop_match_plain_optax(name):
     tx = make(name)
     expected, state = start(), tx.init(start())

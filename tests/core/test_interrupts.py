@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import objmod as om
-from objmod.core import scope, tokens
+from objmod.core.scopes import scope, tokens
 from objmod.lifting.lift import atomically
 from tests.models import Box, Gain, Pair, f32
 

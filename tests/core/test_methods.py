@@ -18,7 +18,7 @@ from beartype import beartype
 from beartype.roar import BeartypeCallHintParamViolation
 
 import objmod as om
-from objmod.core.methods import hooked
+from objmod.core.trees.methods import hooked
 from tests.models import Box, Counter, Gain, Noisy, Pair, f32, refused
 
 

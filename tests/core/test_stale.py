@@ -11,7 +11,7 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from objmod.core import stale
+from objmod.core.scopes import stale
 from tests.models import Box, Counter, Gain, Pair, f32, key
 
 ONE = f32(1)

@@ -91,9 +91,9 @@ def test_replace_takes_globs_and_their_combinations():
         om.replace(model, where, lambda _: om.nn.Dropout(0.0, key=jax.random.key(0)))
         assert [path for path, _ in om.modules(model, om.nn.Dropout)] == swapped
         assert model["b"][1] is model["c"]
-    om.replace(model, cls=om.Shared, fn=lambda _: None)
+    om.replace(model, where=om.Shared, fn=lambda _: None)
     assert model["c"] is None
     with pytest.raises(ValueError, match=r"'d' matches nothing.\nChoose among: a, a.layers.0"):
         om.replace(build(), "d", lambda module: module)
     with pytest.raises(TypeError, match="and then a function"):
-        om.replace(build(), "a")
+        om.replace(build(), "a", "b")

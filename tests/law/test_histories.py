@@ -7,8 +7,9 @@ import os
 
 import pytest
 
-from objmod.core import static
-from objmod.core.jax_internals import jaxpr_fingerprint, kept_by
+from objmod.core.closures import fingerprints as static
+from objmod.core.jax_internals.callbacks import kept_by
+from objmod.core.jax_internals.reading import jaxpr_fingerprint
 from objmod.transforms.jit import entry, function, routes
 from tests.law.histories import check, history
 

@@ -1,6 +1,6 @@
 """The table of layers that `test_table.py` crosses with every transform. A layer is one row.
 
-In the short run only a few rows run, one for each way in which layers lean on JAX.
+`make test` crosses only a few rows, one for each way in which layers lean on JAX.
 """
 
 import dataclasses
@@ -11,7 +11,6 @@ import numpy as np
 
 import objmod as om
 from objmod import nn
-from tests.short_run import IS_SHORT
 
 
 @dataclasses.dataclass
@@ -153,5 +152,6 @@ ROWS = [
     Row("NeuralODE", neural_ode, VECTOR, VECTOR),
 ]
 
-SHORT = {"Embedding", "Conv2d", "MaxPool2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
-CHOSEN = [row for row in ROWS if row.name in SHORT or not IS_SHORT]
+QUICK = {"Embedding", "Conv2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
+# One layer of each family, for the columns that test the mechanism more than the layer.
+FAMILIES = QUICK | {"Linear", "Dropout", "MaxPool2d", "SpectralNorm", "LoRA", "NeuralODE"}

@@ -8,7 +8,7 @@ import pytest
 import objmod as om
 from objmod import nn
 from tests.nn.helpers import KEY, RANDOM, assert_close, normal, twin
-from tests.nn.table import CHOSEN
+from tests.nn.table import QUICK, ROWS
 
 
 def exported(fn, *shapes):
@@ -33,7 +33,8 @@ def assert_exports(layer, shape, *inputs, call=lambda layer, x: layer(x)):
         assert_close(program(x), jax.jit(run)(x), 1e-4)
 
 
-@pytest.mark.parametrize("row", CHOSEN, ids=lambda row: row.name)
+@pytest.mark.full_run(but=QUICK)
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_every_layer_exports(row):
     """An example's first axis is time, unless it is the only one."""
     layer, example = row.build(key=KEY, dtype=jnp.float32), row.example

@@ -17,12 +17,18 @@ import objmod as om
 from objmod import nn
 from tests.models import plain
 from tests.nn.helpers import assert_close, twin
-from tests.nn.table import CHOSEN, ROWS, SHORT
+from tests.nn.table import FAMILIES, QUICK, ROWS
 
 KEYS = jax.random.split(jax.random.key(0))
 
 
-@pytest.fixture(scope="module", params=CHOSEN, ids=lambda row: row.name)
+pytestmark = pytest.mark.full_run(but=QUICK)
+one_of_each_family = pytest.mark.parametrize(
+    "case", [row for row in ROWS if row.name in FAMILIES], ids=lambda row: row.name, indirect=True
+)
+
+
+@pytest.fixture(scope="module", params=ROWS, ids=lambda row: row.name)
 def case(request):
     row = request.param
     fresh, x = row.build(key=KEYS[0], dtype=jnp.float32), row.inputs(2)
@@ -51,9 +57,10 @@ def differ(a, b):
 
 def test_every_layer_has_a_row():
     not_layers = {"KeyValueCache", "Lazy", "LoRAParam", "add_lora", "merge_lora"}
-    assert {row.name for row in ROWS} == set(nn.__all__) - not_layers >= SHORT
+    assert {row.name for row in ROWS} == set(nn.__all__) - not_layers >= FAMILIES
 
 
+@pytest.mark.full_run(but=[row.name for row in ROWS])  # every layer runs once
 def test_eager(case):
     assert type(case.fresh) is getattr(nn, case.row.name)
     assert first(case.y).shape == (2, *case.row.output)
@@ -61,11 +68,13 @@ def test_eager(case):
     assert np.isfinite(first(case.y)).all() and np.any(first(case.y))
 
 
+@one_of_each_family
 def test_filter_jit(case, layer):
     assert_close(om.filter_jit(lambda x: layer(x))(case.x), case.y)
     assert_close(om.state(layer), case.state)
 
 
+@one_of_each_family
 def test_plain_jit(case, layer):
     y, returned = jax.jit(lambda layer, x: (layer(x), layer))(layer, case.x)
     assert_close((y, om.state(returned)), (case.y, case.state))
@@ -87,6 +96,7 @@ def test_filter_vmap_over_keys(case):
         assert_close(pick(om.state(replicas), index), om.state(alone))
 
 
+@one_of_each_family
 def test_filter_scan(case, layer):
     looped, xs = twin(layer), case.row.inputs(2, 2)
     _, ys = om.filter_scan(lambda _, x: (None, layer(x)), None, xs)
@@ -126,6 +136,7 @@ def test_filter_grad(case, layer):
     assert_close(om.state(layer), om.state(before))
 
 
+@one_of_each_family
 def test_split_and_merge(case, layer):
     graph, params, rest = om.split(layer, om.Param, ...)
     assert_close(om.merge(graph, rest, params)(case.x), case.y, 0)

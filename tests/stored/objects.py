@@ -1,7 +1,9 @@
 """What the stored files hold. The pickle names the functions here, so keep their names."""
 
 import functools
+import pickle
 from collections import defaultdict
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,12 @@ import objmod as om
 from objmod import nn
 from tests.models import Box, Counter, Gain, Noisy, Pair, key
 
+FOLDER = Path(__file__).parent
 _ADAM = optax.adam(0.1)
+
+
+def unpickled(name):
+    return pickle.loads((FOLDER / name).read_bytes())
 
 
 def adam_update(*args):

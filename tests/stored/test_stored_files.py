@@ -1,8 +1,7 @@
 """A pickle and a checkpoint that an earlier release wrote must load, whole, and work."""
 
-import pickle
 import re
-from pathlib import Path
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,31 @@ import pytest
 
 import objmod as om
 from tests.models import Box, Counter, Gain, Noisy, Pair, assert_close, f32, key, plain
-from tests.stored.objects import new_containers, new_model, new_run, step
+from tests.stored.objects import (
+    FOLDER,
+    grouped_run,
+    new_containers,
+    new_layers,
+    new_model,
+    new_run,
+    step,
+    unpickled,
+)
 
-PICKLE = Path(__file__).with_name("3fd6204.pickle")
-CHECKPOINT = Path(__file__).with_name("3fd6204.safetensors")
+RELEASES = "3fd6204", "d40b801"
+on_their_python = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="cloudpickle stores bytecode, which only 3.11 reads"
+)
+
+
+@pytest.fixture(params=RELEASES)
+def stored(request):
+    return unpickled(f"{request.param}.pickle")
 
 
 @pytest.fixture
-def stored():
-    return pickle.loads(PICKLE.read_bytes())
+def second():
+    return unpickled("d40b801.pickle")
 
 
 def assert_alike(actual, expected):
@@ -31,15 +46,26 @@ def assert_alike(actual, expected):
         np.testing.assert_allclose(plain(state[path]), plain(array), tolerance, strict=True)
 
 
-@pytest.mark.parametrize("file", [PICKLE, CHECKPOINT], ids=lambda file: file.suffix)
+@pytest.mark.parametrize(
+    "file",
+    [file for name in RELEASES for file in sorted(FOLDER.glob(f"{name}.*"))],
+    ids=lambda x: x.name,
+)
 def test_the_files_name_no_file_of_the_machine_that_wrote_them(file):
     assert re.findall(rb"(?:/[\w.-]{3,}){2}|\w\.py\b", file.read_bytes()) == []
 
 
-def test_a_pickled_run_and_a_checkpoint_go_on_as_a_run_that_never_stopped(stored):
+def test_a_pickled_run_and_a_checkpoint_go_on_as_a_run_that_never_stopped():
     expected = step(step(new_run()))
-    assert_alike(step(stored["run"]), expected)
-    assert_alike(step(om.load(CHECKPOINT, new_run(seed=5))), expected)
+    for name in RELEASES:
+        assert_alike(step(unpickled(f"{name}.pickle")["run"]), expected)
+    assert_alike(step(om.load(FOLDER / "3fd6204.safetensors", new_run(seed=5))), expected)
+
+
+def test_so_do_those_of_a_run_with_two_groups_and_annotations(second):
+    expected = step(step(grouped_run()))
+    assert_alike(step(second["grouped"]), expected)
+    assert_alike(step(om.load(FOLDER / "d40b801.safetensors", grouped_run(seed=5))), expected)
 
 
 def test_ties_cycles_and_kinds_are_kept(stored):
@@ -125,3 +151,42 @@ def test_public_functions_and_classes_load_as_todays(stored):
         package, _, name = name.rpartition(".")
         assert value is getattr(getattr(om, package) if package else om, name)
     assert stored["held_functions"].value == [om.filter_odeint, om.filter_scan, om.save, om.summary]
+
+
+def test_bound_methods_stay_bound_to_their_module(second):
+    methods = second["methods"]
+    assert methods["bound"](2.0) == om.filter_jit(methods["held"].value)(2.0) == 6
+    assert methods["module"].calls == 2
+
+
+def test_the_later_transforms_run(second):
+    stored = second["more_transforms"]
+    assert "not positive" in stored["checkify"](f32(-1))[0].get()
+    assert (stored["jit"](f32(2)), stored["grad"](2.0), stored["intercept"](1.0)) == (8, 12, 3)
+    assert stored["capture"](1.0) == (6, {"layers.0": 2})
+
+
+def test_layers_keep_their_options(second):
+    x = jnp.arange(12.0).reshape(3, 4) / 12
+    for name, layer in new_layers().items():
+        assert_close(second["layers"][name](x), layer(x), 1e-4)
+    assert second["layers"]["window"].window == (1, 1)
+    assert (second["layers"]["ode"].mxstep, second["layers"]["ode"].writes) == (500, "discard")
+
+
+def test_errors_and_a_solves_counts(second):
+    classes = TypeError, ValueError, AttributeError, ValueError, FileNotFoundError
+    for error, cls in zip(second["errors"], classes, strict=True):
+        assert isinstance(error, cls) and isinstance(error, om.ObjmodError)
+    assert type(second["stats"]) is om.SolveStats and second["stats"].ok
+
+
+@on_their_python
+def test_a_scripts_classes_and_functions_work():
+    stored = unpickled("d40b801.cloudpickle")
+    model = stored["model"]
+    assert (stored["step"](model), stored["method"](1.0), model.compiled(1.0)) == (9, 9, 3)
+    assert om.state(model, stored["kind"]) == {"calls": 5}
+    assert type(model)(1.0, 4.0)(2.0) == 10
+    assert stored["scaled"](-4.0) == -2 and stored["mapped"](jnp.ones(1)) == 2
+    assert stored["kept"].note == "kept" and stored["kept"].eval()(f32(3)) == 3

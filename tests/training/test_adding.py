@@ -1,7 +1,6 @@
 """`Optimizer.add`, and the warning for unfreezing without it."""
 
 import gc
-import pickle
 import warnings
 
 import jax
@@ -12,7 +11,7 @@ import pytest
 import objmod as om
 from tests.models import Gain, Pair, assert_close, assert_same, f32, refused
 from tests.stored.objects import step as step_run
-from tests.stored.test_stored_files import PICKLE
+from tests.stored.objects import unpickled
 
 RATE = 0.01
 
@@ -147,7 +146,7 @@ def test_an_abstract_run_that_adds_alike_resumes(tmp_path):
 
 
 def test_a_released_pickle_takes_more_arrays_given_a_transformation():
-    run = pickle.loads(PICKLE.read_bytes())["run"]
+    run = unpickled("3fd6204.pickle")["run"]
     model, optimizer = om.unfreeze(run["model"]), run["optimizer"]
     assert optimizer.optax_state[0].count == 1
     optimizer.add(model, "*noisy.w", optax.add_decayed_weights(1.0))

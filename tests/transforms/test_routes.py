@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import objmod as om
-from objmod.core.routes import Reach, Walk
+from objmod.core.closures.walk import Reach, Walk
 from tests.models import Box, Counter, Gain, f32, refused
 from tests.transforms.once import CONTROL_FLOW, ONCE, each
 from tests.transforms.test_warm_path import files_run, is_slow, twice, warm

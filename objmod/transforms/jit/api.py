@@ -5,13 +5,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
-from objmod.core.errors import BadValueError
-from objmod.core.jax_internals import EAGER, current_trace
-from objmod.core.scope import local
-from objmod.core.tokens import watch_notes
-from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled, run_directly
+from objmod.core.base.errors import BadValueError
+from objmod.core.base.pickling import pickled_as
+from objmod.core.jax_internals.traces import EAGER, current_trace
+from objmod.core.scopes.scope import local
+from objmod.core.scopes.tokens import watch_notes
+from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled
 from objmod.lifting.programs import run_afresh
 from objmod.lifting.tracebacks import explain
+from objmod.lifting.unstaged import run_directly
 from objmod.lifting.wrapper import Transformed, wrap
 from objmod.transforms.abstract import filter_eval_shape
 from objmod.transforms.jit.function import Function, shapes_of
@@ -25,6 +27,7 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 
+@pickled_as("jit")
 def _jit(function: Function, args: Any, kwargs: Any, is_top_level: bool) -> Any:
     """A call that no recent plan serves."""
     if is_jit_disabled():
@@ -50,6 +53,7 @@ def _jit(function: Function, args: Any, kwargs: Any, is_top_level: bool) -> Any:
     return entry.run(call, donate)
 
 
+@pickled_as("Jitted")
 class _Jitted(Transformed):
     @functools.cached_property
     def _function(self) -> Function:

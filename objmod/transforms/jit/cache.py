@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from objmod.core.errors import RecompileWarning
-from objmod.core.lost_updates import caller
-from objmod.core.outlines import first_difference
-from objmod.core.static import Identity
+from objmod.core.base.errors import RecompileWarning
+from objmod.core.base.origins import caller
+from objmod.core.closures.fingerprints import Identity
+from objmod.core.graphs.outlines import first_difference
 from objmod.transforms.jit.entry import Entry
 
 _MOST_ENTRIES = 256

@@ -16,15 +16,16 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
-from objmod.core.errors import MutationError
-from objmod.core.graph import Flat, flatten
-from objmod.core.jax_internals import Kept, pruned, replay_whole
-from objmod.core.narrowing import refuse_wrapping, would_wrap
-from objmod.core.node import Node
-from objmod.core.routes import Reach, Walk
-from objmod.core.scope import local, replaying
-from objmod.core.slots import Slot
-from objmod.core.tree import ARRAY, Branch, Skeleton
+from objmod.core.base.errors import MutationError
+from objmod.core.base.node import Node
+from objmod.core.closures.walk import Reach, Walk
+from objmod.core.graphs.graph import Flat, flatten
+from objmod.core.jax_internals.callbacks import Kept
+from objmod.core.jax_internals.jaxprs import pruned, replay_whole
+from objmod.core.scopes.scope import local, replaying
+from objmod.core.scopes.slots import Slot
+from objmod.core.trees.narrowing import refuse_wrapping, would_wrap
+from objmod.core.trees.tree import ARRAY, Branch, Skeleton
 from objmod.lifting.staging import StagedCall
 from objmod.transforms.jit.interrupts import uninterrupted
 from objmod.transforms.jit.routes import Guard, Routes, hold, ties, unshared

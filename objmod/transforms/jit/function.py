@@ -9,16 +9,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, flatten_unchecked
-from objmod.core.jax_internals import kept_by
-from objmod.core.node import Node
-from objmod.core.outlines import outline
-from objmod.core.routes import Reach, Walk, is_data
-from objmod.core.scope import local
-from objmod.core.static import SHALLOW, Identity, fingerprint
-from objmod.core.tokens import context_fingerprint
-from objmod.core.tree import Branch, Leaves, Skeleton, build, identical, is_array, leaves_with_paths
+from objmod.core.base.errors import BadTypeError
+from objmod.core.base.node import Node
+from objmod.core.closures.fingerprints import SHALLOW, Identity, fingerprint
+from objmod.core.closures.walk import Reach, Walk, is_data
+from objmod.core.graphs.graph import Flat, flatten_unchecked
+from objmod.core.graphs.outlines import outline
+from objmod.core.jax_internals.callbacks import kept_by
+from objmod.core.scopes.scope import local
+from objmod.core.scopes.tokens import context_fingerprint
+from objmod.core.trees.tree import (
+    Branch,
+    Leaves,
+    Skeleton,
+    build,
+    identical,
+    is_array,
+    leaves_with_paths,
+)
 from objmod.lifting.axes import Placements, for_each_argument
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.rebinding import refusing_rebinds
@@ -36,6 +44,8 @@ _PASSED_ON = "keep_unused", "inline", "compiler_options"  # to `jax.jit`
 
 class Function:
     """A jitted callable, taken apart: its arrays and modules count as one more argument."""
+
+    _objmod_is_cache = True  # it holds modules, but no code reaches them this way
 
     def __init__(self, fn: Any, options: dict[str, Any]):
         self.options = options

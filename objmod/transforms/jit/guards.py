@@ -11,9 +11,15 @@ from typing import Any
 
 import jax
 
-from objmod.core.jax_internals import TYPE_ATTRIBUTE
-from objmod.core.node import MARKS, FieldId, Node
-from objmod.core.routes import (
+from objmod.core.base.node import MARKS, FieldId, Node
+from objmod.core.closures.fingerprints import (
+    ATOMS,
+    STORED,
+    Identity,
+    changeable_within,
+    fingerprint,
+)
+from objmod.core.closures.walk import (
     UNBOUND,
     Reach,
     Walk,
@@ -24,10 +30,10 @@ from objmod.core.routes import (
     read_item,
     read_keys,
 )
-from objmod.core.scope import marks_written
-from objmod.core.slots import Slot
-from objmod.core.static import ATOMS, STORED, Identity, changeable_within, fingerprint
-from objmod.core.tree import (
+from objmod.core.jax_internals.array_types import TYPE_ATTRIBUTE
+from objmod.core.scopes.scope import marks_written
+from objmod.core.scopes.slots import Slot
+from objmod.core.trees.tree import (
     ARRAY,
     Leaves,
     Skeleton,

@@ -29,12 +29,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from objmod.core.graph import GraphDef, unflatten
-from objmod.core.layout import ROOT
-from objmod.core.narrowing import is_narrowed, would_wrap
-from objmod.core.stale import watched
-from objmod.core.static import Refused
-from objmod.core.tree import ARRAY
+from objmod.core.closures.constants import Refused
+from objmod.core.graphs.graph import GraphDef, unflatten
+from objmod.core.graphs.layout import ROOT
+from objmod.core.scopes.stale import watched
+from objmod.core.trees.narrowing import is_narrowed, would_wrap
+from objmod.core.trees.tree import ARRAY
 from objmod.lifting.debugging import is_checking_numbers
 from objmod.transforms.jit.entry import Call, Entry, Unchecked
 from objmod.transforms.jit.guards import Guards

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from objmod.core.node import Node
-from objmod.core.tree import Leaves
+from objmod.core.base.node import Node
+from objmod.core.trees.tree import Leaves
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.guards import signature
 from objmod.transforms.jit.planner import MISS, Plan, Sources, make_plan

@@ -12,11 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objmod.core.messages import describe
-from objmod.core.names import is_library, names_in
-from objmod.core.node import Node
-from objmod.core.outlines import Outline
-from objmod.core.routes import (
+from objmod.core.base.node import Node
+from objmod.core.base.origins import is_library
+from objmod.core.closures.callables import layers_of, part_names
+from objmod.core.closures.fingerprints import (
+    ATOMS,
+    Identity,
+    is_users_function,
+    mutable_parts,
+    parts_within,
+    surface,
+)
+from objmod.core.closures.names import names_in
+from objmod.core.closures.walk import (
     CONTAINERS,
     UNBOUND,
     Reach,
@@ -29,15 +37,9 @@ from objmod.core.routes import (
     read_keys,
     read_slot,
 )
-from objmod.core.static import (
-    ATOMS,
-    Identity,
-    is_users_function,
-    mutable_parts,
-    parts_within,
-    surface,
-)
-from objmod.core.tree import is_array, open_container
+from objmod.core.graphs.outlines import Outline
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import is_array
 from objmod.transforms.jit.unseen import unseen_state
 
 Measure = Callable[[Any], Hashable]
@@ -116,23 +118,18 @@ def _guards(walk: Walk, measures: dict[int, Measure]) -> list[Guard]:
 
 def own_functions(fn: Any) -> list[FunctionType]:
     """The functions that `fn` is, behind partials, methods, decorators and transforms."""
-    found: list[FunctionType] = []
-    pending = [fn]
-    for item in pending:
-        if isinstance(item, Node):
-            pending.append(getattr(type(item), "__call__", None))  # noqa: B004
-        elif isinstance(item, MethodType):
-            pending.append(item.__func__)
-        elif callable(item) and (opened := open_container(item)) and opened[1]:
-            form, (function, *others) = opened  # a partial's or a transform's first child
-            pending.append(function)
-            if form.keys == ("", "hook") and others[0] is not None:  # as `om.intercept` has
-                pending.append(others[0])
-        elif not any(x is getattr(item, "__wrapped__", item) for x in pending):
-            pending.append(getattr(item, "__wrapped__", item))
-        if isinstance(item, FunctionType) and not is_library(item.__globals__.get("__name__")):
-            found.append(item)
-    return found
+    found: list[Any] = []
+    for layer in layers_of(fn):
+        found.append(layer)
+        if isinstance(layer, Node):
+            found += own_functions(getattr(type(layer), "__call__", None))  # noqa: B004
+        elif "hook" in part_names(layer):
+            found += own_functions(layer.hook)
+    return [
+        x
+        for x in found
+        if type(x) is FunctionType and not is_library(x.__globals__.get("__name__"))
+    ]
 
 
 class Variables:

@@ -11,14 +11,16 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from objmod.core.errors import BadTypeError
-from objmod.core.graph import Flat, flatten_unchecked
-from objmod.core.jax_internals import EAGER, current_trace, raise_if_invalid_number
-from objmod.core.outlines import first_difference
-from objmod.core.scope import local
-from objmod.core.tokens import watch_notes
-from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled, run_directly
+from objmod.core.base.errors import BadTypeError
+from objmod.core.graphs.graph import Flat, flatten_unchecked
+from objmod.core.graphs.outlines import first_difference
+from objmod.core.jax_internals.jaxprs import raise_if_invalid_number
+from objmod.core.jax_internals.traces import EAGER, current_trace
+from objmod.core.scopes.scope import local
+from objmod.core.scopes.tokens import watch_notes
+from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled
 from objmod.lifting.tracebacks import explain
+from objmod.lifting.unstaged import run_directly
 from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.function import Function, structure_and_types
 from objmod.transforms.jit.planner import MISS, Sources
@@ -31,6 +33,8 @@ R_co = TypeVar("R_co", covariant=True)
 
 class _Made:
     """One entry, and what it was made for."""
+
+    _objmod_is_cache = True  # it holds modules, but no code reaches them this way
 
     def __init__(self, function: Function, entry: Entry, call: Call):
         self.function, self.entry = function, entry
@@ -68,6 +72,8 @@ class _Made:
 
 class _Stage:
     """Has the attributes of JAX's stage, so the methods of JAX's class work on it too."""
+
+    _objmod_is_cache = True  # it holds modules, but no code reaches them this way
 
     def __init__(self, stage: Any, made: _Made):
         self._stage, self._made = stage, made

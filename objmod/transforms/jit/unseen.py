@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from objmod.core.names import is_installed, is_library
-from objmod.core.node import Node
-from objmod.core.routes import CONTAINERS, Walk, is_data, is_function
-from objmod.core.static import MOST_BYTES
-from objmod.core.tree import is_immutable
+from objmod.core.base.node import Node
+from objmod.core.base.origins import is_installed, is_library
+from objmod.core.closures.fingerprints import MOST_BYTES
+from objmod.core.closures.walk import CONTAINERS, Walk, is_data, is_function
+from objmod.core.trees.tree import is_immutable
 
 _STATEFUL_MODULES = "os", "random", "time", "numpy.random"
 _STREAMS = Iterator, np.random.Generator, np.random.RandomState

@@ -1,0 +1,1 @@
+"""What functions and static values refer to, and when two of them are the same."""

@@ -1,0 +1,1 @@
+"""`Module` itself, and what users do with modules outside transforms."""

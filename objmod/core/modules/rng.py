@@ -1,0 +1,100 @@
+"""Random streams.
+
+Checkpoints and published results depend on the sequence, so the arithmetic here must not change.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Key, PRNGKeyArray
+
+from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.kinds import RngState
+from objmod.core.modules.fields import field
+from objmod.core.modules.module import Module
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import is_array
+
+# `fold_in(key, i)` is `split(key, n)[i]`, so this is a branch that no real split reaches.
+_SALT = 0xF0B1_30D5
+
+
+class Rng(Module):
+    """A stream of random keys: each call returns a fresh typed key and advances the stream.
+
+    Its keys never equal those of `jax.random.split(key)`, so one key may be given to both.
+
+    Args:
+        key: A typed or a legacy JAX key.
+
+    Examples:
+        >>> rng = om.Rng(jax.random.key(0))
+        >>> print(rng() == rng())
+        False
+    """
+
+    key: Key[Array, "*replicas"] = field(kind=RngState)
+
+    def __init__(self, key: PRNGKeyArray):
+        self.key = seed_stream(typed_key(key, "om.Rng"))
+
+    def __call__(self) -> Key[Array, ""]:
+        if self.key.ndim:
+            raise BadValueError(
+                f"Rng.key is a stack of keys, of shape {self.key.shape}, and cannot be drawn from."
+                "\nCall stacked modules under om.filter_vmap or om.filter_scan."
+            )
+        self.key, key = advance(self.key)
+        return key
+
+
+KeySource: TypeAlias = PRNGKeyArray | Rng  # what a layer's `key=` takes
+
+
+def drawn(key: KeySource) -> PRNGKeyArray:
+    """`key` itself, or the next key of a stream."""
+    return key() if isinstance(key, Rng) else key
+
+
+def typed_key(key: Any, taker: str) -> Key[Array, ""]:
+    if is_array(key) and key.dtype == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not is_array(key) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim:
+        raise BadTypeError(
+            f"{taker} takes one JAX key, not {describe(key)}.\n"
+            "Pass jax.random.key(seed); for many keys, build under om.filter_vmap."
+        )
+    return key
+
+
+def _for_each(fn: Callable[[Any], Any], keys: Key[Array, "*replicas"]) -> Any:
+    for _ in range(keys.ndim):
+        fn = jax.vmap(fn)
+    return fn(keys)
+
+
+@jax.jit
+def seed_stream(key: Key[Array, "*replicas"]) -> Key[Array, "*replicas"]:
+    return _for_each(lambda key: jax.random.fold_in(key, _SALT), key)
+
+
+@jax.jit
+def advance(
+    key: Key[Array, "*replicas"],
+) -> tuple[Key[Array, "*replicas"], Key[Array, "*replicas"]]:
+    """A stream's next state, and the key that it hands out."""
+    return _for_each(lambda key: tuple(jax.random.split(key)), key)
+
+
+@jax.jit
+def fork(key: Key[Array, "*replicas"], lane: Any = None) -> tuple[Any, Any]:
+    """A stream's next state, and the state of a new stream seeded by one draw from it.
+
+    With a `lane`, the new stream is that of `Rng(jax.random.fold_in(rng(), lane))`.
+    """
+    following, seed = advance(key)
+    if lane is not None:
+        seed = _for_each(lambda key: jax.random.fold_in(key, lane), seed)
+    return following, seed_stream(seed)

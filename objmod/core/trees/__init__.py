@@ -1,0 +1,1 @@
+"""Containers and their leaves, with modules counted as leaves."""
