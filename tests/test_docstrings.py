@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import objmod as om
-from tests.test_docs import PUBLIC
+from tests.manual import PUBLIC
 
 NAMES = [name for name, value in PUBLIC.items() if callable(value)]
 each_name = pytest.mark.parametrize("name", NAMES)

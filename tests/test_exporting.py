@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import objmod as om
+from tests.manual import ROOT, blocks_of, run_page
 from tests.models import Counter
-from tests.test_docs import ROOT, blocks_of, run_page
 
 PAGE = ROOT / "docs" / "exporting.md"
 

@@ -19,8 +19,8 @@ from objmod.core.closures.fingerprints import Identity, fingerprint, mutable_par
 from objmod.core.closures.walk import Reach, Walk
 from objmod.core.graphs.graph import flatten_unchecked
 from objmod.core.jax_internals.callbacks import kept_by
+from objmod.core.jax_internals.comparing import jaxpr_fingerprint
 from objmod.core.jax_internals.jaxprs import replay
-from objmod.core.jax_internals.reading import jaxpr_fingerprint
 from objmod.core.jax_internals.traces import EAGER, current_trace, staging_trace
 from objmod.core.scopes.slots import Slot, SlotId, write_slots
 from objmod.lifting.records import refuse_uncounted

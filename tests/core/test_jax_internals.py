@@ -18,6 +18,7 @@ import objmod as om
 from objmod.core.jax_internals import (
     array_types,
     callbacks,
+    comparing,
     exporting,
     jaxprs,
     primitives,
@@ -190,7 +191,7 @@ def test_a_weak_value_yields_to_another_dtype_by_a_conversion_in_the_jaxpr():
 
 def test_equations_hold_all_that_a_jaxpr_computes_but_for_functions():
     def fingerprint(fn):
-        return reading.jaxpr_fingerprint(with_placeholders(fn, f32(0))[0])
+        return comparing.jaxpr_fingerprint(with_placeholders(fn, f32(0))[0])
 
     doubled, again, tripled = (fingerprint(jax.jit(lambda x, n=n: x * n)) for n in (2, 2, 3))
     assert doubled == again != tripled

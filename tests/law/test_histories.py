@@ -9,7 +9,7 @@ import pytest
 
 from objmod.core.closures import fingerprints as static
 from objmod.core.jax_internals.callbacks import kept_by
-from objmod.core.jax_internals.reading import jaxpr_fingerprint
+from objmod.core.jax_internals.comparing import jaxpr_fingerprint
 from objmod.transforms.jit import entry, function, routes
 from tests.law.histories import check, history
 

@@ -9,9 +9,9 @@ import pytest
 
 import objmod as om
 from objmod import nn
+from tests.counting import compilations
 from tests.models import Counter, Gain, Noisy, Pair, assert_same, f32, refused
 from tests.ode.problems import assert_near, by_scipy, decay, solve
-from tests.transforms.test_costs import compilations
 
 pytestmark = pytest.mark.leaks_by_itself
 

@@ -1,6 +1,5 @@
 """What XLA is given, and how often: counts, never times."""
 
-import contextlib
 import functools
 
 import jax
@@ -8,29 +7,14 @@ import jax.monitoring
 import jax.numpy as jnp
 import optax
 import pytest
-from jax.extend.core import subjaxprs
 
 import objmod as om
 from objmod import nn
+from tests.counting import compilations, equations
 from tests.models import Cell, Counter, Gain, f32, key, keys
 
 WIDTH, DEPTH = 32, 3
 ADAM = optax.adam(1e-3)
-
-
-@contextlib.contextmanager
-def compilations():
-    found = []
-
-    def listen(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            found.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield found
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def assert_costs_alike(ours, by_hand):
@@ -119,10 +103,6 @@ LOOPS = {
     "while": lambda f, x: om.filter_while_loop(lambda x: x < 9, lambda x: f(x).sum(), x),
     "cond": lambda f, x: om.filter_cond(x > 0, lambda: f(x).sum(), lambda: x),
 }
-
-
-def equations(jaxpr):
-    return [*jaxpr.eqns, *[eqn for inner in subjaxprs(jaxpr) for eqn in equations(inner)]]
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -9,6 +9,7 @@ import pytest
 
 import objmod as om
 from objmod import nn
+from tests.counting import compilations, equations
 from tests.models import (
     Box,
     Counter,
@@ -23,7 +24,6 @@ from tests.models import (
     refused,
     unchanged,
 )
-from tests.transforms.test_costs import compilations, equations
 
 XS = np.float32([0.5, -1.5, 2.0])
 

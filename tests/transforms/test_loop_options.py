@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import objmod as om
+from tests.counting import equations
 from tests.models import (
     Box,
     Cell,
@@ -22,7 +23,6 @@ from tests.models import (
 )
 from tests.sharding.meshes import make_mesh
 from tests.transforms.once import CONTROL_FLOW, each
-from tests.transforms.test_costs import equations
 
 PARAMS_ONLY = om.Axes({om.Param: 0, ...: None})
 

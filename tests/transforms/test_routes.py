@@ -17,7 +17,7 @@ import objmod as om
 from objmod.core.closures.walk import Reach, Walk
 from tests.models import Box, Counter, Gain, f32, refused
 from tests.transforms.once import CONTROL_FLOW, ONCE, each
-from tests.transforms.test_warm_path import files_run, is_slow, twice, warm
+from tests.transforms.warming import files_run, is_slow, twice, warm
 
 MODEL = None
 X = f32(1)

@@ -16,9 +16,9 @@ from sklearn.preprocessing import StandardScaler
 
 import objmod as om
 from objmod import nn
+from tests.counting import compilations
 from tests.models import Box, Gain, f32, key, refused
 from tests.transforms.once import ONCE, each
-from tests.transforms.test_costs import compilations
 
 X, SCALAR = f32(1), jax.ShapeDtypeStruct((), jnp.float32)
 SCALE = NET = None

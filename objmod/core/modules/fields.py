@@ -19,7 +19,14 @@ from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.modules import untrained
 from objmod.core.modules.declarations import CONVERTER, KIND, OPAQUE
 from objmod.core.scopes import stale
-from objmod.core.scopes.scope import Hidden, local, writable_fields, write_all
+from objmod.core.scopes.scope import (
+    Hidden,
+    local,
+    note_unscoped_read,
+    read_listeners,
+    writable_fields,
+    write_all,
+)
 from objmod.core.scopes.slots import storable
 from objmod.core.trees.storable import refuse_unstorable
 from objmod.core.trees.tree import array_types, is_array, leaves_of, map_leaves
@@ -114,8 +121,11 @@ class FieldDescriptor:
             value = (module._objmod_values if scope is None else scope.read(module))[self.name]
         except KeyError:
             return self.set_default(module)
-        if scope is None and (trace := current_trace()) is not EAGER:
-            return stale.read(module, self.name, trace)
+        if scope is None:
+            if read_listeners:
+                note_unscoped_read(module)
+            if (trace := current_trace()) is not EAGER:
+                return stale.read(module, self.name, trace)
         if type(value) is Hidden:
             value.fail()
         return value

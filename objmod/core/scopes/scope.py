@@ -51,6 +51,8 @@ local = _Local()
 # What `train` and `eval` found below each root. A write that may replace a child empties it.
 mode_switch_cache: dict[int, Any] = {}
 marks_written = [0]  # how often any module's marks were written; a list, so that importers see it
+# While `filter_jit` traces, each is told of every module that a thread reads outside all scopes.
+read_listeners: list[Callable[[Node], None]] = []
 _EAGER_HOME = Home(weakref.ref(EAGER), None)
 
 
@@ -200,7 +202,14 @@ class Scope:
         return self.overlays[id(module)].fields
 
 
+def note_unscoped_read(module: Node) -> None:
+    for listener in [*read_listeners]:
+        listener(module)
+
+
 def _unscoped_fields(module: Node, trace: Any) -> Fields:
+    if read_listeners:
+        note_unscoped_read(module)
     return module._objmod_values if trace is EAGER else stale.read_all(module, trace)
 
 
@@ -246,6 +255,8 @@ def here(is_copy: bool = False) -> Home:
 def fields_of(module: Node) -> Fields:
     if (scope := local.scope) is not None:
         return scope.read(module)
+    if read_listeners:
+        note_unscoped_read(module)
     trace = current_trace()
     return module._objmod_values if trace is EAGER else stale.read_all(module, trace)
 
