@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cloudpickle
 import jax
+import pytest
 
 import objmod as om
 from tests.models import f32
@@ -119,6 +120,7 @@ work(model, Base(1))  # the result's pickle has set every attribute of the class
 """
 
 
+@pytest.mark.full_run
 def test_a_scripts_classes_go_to_a_joblib_worker_and_come_back():
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", SCRIPT], check=True, cwd=root, timeout=600)

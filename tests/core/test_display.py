@@ -212,6 +212,7 @@ def test_treescope_renders_fields_cycles_and_text_as_text():
     assert "Dense" in page and "<script>x" not in page
 
 
+@pytest.mark.full_run
 def test_importing_objmod_imports_neither_treescope_nor_rich():
     code = "import sys, objmod; sys.exit(bool({'treescope', 'rich'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", code], check=True)

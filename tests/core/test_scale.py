@@ -48,6 +48,7 @@ COPIES = {
 }
 
 
+@pytest.mark.full_run(but=["merge-chain", "pickle-chain", "clone-chain"])
 @each_shape
 @pytest.mark.parametrize("how", COPIES)
 def test_copies(build, end, how):
@@ -57,6 +58,7 @@ def test_copies(build, end, how):
     assert (end(new).calls, end(original).calls) == (1, 0)
 
 
+@pytest.mark.full_run(but="chain")
 @each_shape
 def test_filter_jit(build, end):
     model = build()
