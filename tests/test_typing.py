@@ -158,10 +158,12 @@ def reported(diagnostics, name):
     return [(lines[entry["range"]["start"]["line"]], entry) for entry in found]
 
 
+@pytest.mark.full_run
 def test_right_code_is_accepted_with_its_types_known(diagnostics):
     assert [(line, entry["message"]) for line, entry in reported(diagnostics, "accepted")] == []
 
 
+@pytest.mark.full_run
 def test_each_mistake_is_rejected_for_its_own_reason(diagnostics):
     expected = set(re.findall(r"^(.*# error: (\w+))$", REJECTED, re.MULTILINE))
     assert {(line, entry["rule"]) for line, entry in reported(diagnostics, "rejected")} == expected

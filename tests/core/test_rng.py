@@ -40,6 +40,7 @@ def test_a_legacy_key_gives_the_same_stream():
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+@pytest.mark.full_run
 def test_other_key_implementations_are_kept(impl):
     seed = jax.random.key(0, impl=impl)
     rng = om.Rng(seed)

@@ -90,6 +90,7 @@ FOUR_CALLS = {
 
 
 @pytest.mark.parametrize("run", FOUR_CALLS.values(), ids=FOUR_CALLS)
+@pytest.mark.full_run(but="pure")
 def test_repeated_calls_are_stacked_in_order_and_differentiable(run):
     def total(model):
         outputs = om.capture(model, "layer")(X)[1]["layer"]
@@ -101,6 +102,7 @@ def test_repeated_calls_are_stacked_in_order_and_differentiable(run):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.full_run(but="True")
 def test_a_first_step_that_makes_state_and_a_python_loop_give_the_same(reverse):
     def run(layer, xs):
         made = Runner({}, print)
@@ -153,6 +155,7 @@ def test_a_map_is_one_call_with_a_leading_axis():
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.full_run(but="AxisType.Explicit")
 def test_shard_map_gives_a_lane_for_each_device(kind):
     def run(layer, x):
         return om.filter_shard_map(layer, in_specs=jax.P("a"), out_specs=jax.P("a"))(x)
@@ -177,6 +180,7 @@ def test_a_stack(checkpoint):
     assert stack.blocks.calls.tolist() == [1, 1, 1]
 
 
+@pytest.mark.full_run
 def test_an_rnn_gives_each_state():
     rnn, xs = nn.RNN(nn.LSTMCell(3, 2, key=KEY), reverse=True), jnp.stack([X, -X, X * X])
     state, states = rnn.cell.initial_state(X), []

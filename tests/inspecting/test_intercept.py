@@ -47,6 +47,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize(("run", "expected"), RUNS.values(), ids=RUNS)
+@pytest.mark.full_run(but="pure")
 def test_it_works_under_each_transform_between_plain_calls(run, expected):
     model = Runner(Gain(2.0), run)
     before = model(X)
@@ -115,6 +116,7 @@ PLAIN = {
 
 @pytest.mark.parametrize("transform", PLAIN.values(), ids=PLAIN)
 @pytest.mark.parametrize("layer", [Gain(1.0), nn.Identity()], ids=["reads", "reads nothing"])
+@pytest.mark.full_run(but="reads nothing-scan")
 def test_a_plain_transform_never_reuses_a_trace_across_a_watch(transform, layer):
     cached = transform(lambda x: layer(x))
     model = Runner(layer, lambda _, x: cached(x))

@@ -20,6 +20,7 @@ def stacked(states):
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.full_run(but="True")
 def test_a_stack_equals_its_blocks_in_a_row(checkpoint):
     stack = nn.Stack(block, 2, checkpoint=checkpoint, key=KEY)
     row, x = nn.Sequential(*map(block, jax.random.split(KEY))), normal(5, 4)
@@ -41,6 +42,7 @@ def test_the_program_does_not_grow_with_depth():
     assert shallow == deep
 
 
+@pytest.mark.full_run
 def test_checkpointing_saves_memory():
     plain, checkpointed = (
         gradient_program(32, checkpoint).compile().memory_analysis().temp_size_in_bytes
@@ -64,6 +66,7 @@ def test_lazy_blocks_are_built_each_from_its_own_key():
     assert_close(lazy(x), nn.Stack(lambda key: nn.Linear(4, 4, key=key), 2, key=KEY)(x))
 
 
+@pytest.mark.full_run
 def test_a_policy_chooses_what_is_saved():
     def recomputed_products(checkpoint):
         return gradient_program(2, checkpoint).as_text().count("dot_general")
@@ -95,6 +98,7 @@ def decoder(depth, length, checkpoint=False):
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.full_run(but="True")
 def test_decoding_needs_no_second_copy_of_the_cache(checkpoint):
     def decode(stack, x):
         return om.filter_scan(lambda x, _: (stack(x), None), x, length=3)[0]
@@ -106,6 +110,7 @@ def test_decoding_needs_no_second_copy_of_the_cache(checkpoint):
     assert compiled.memory_analysis().temp_size_in_bytes < 32 * 256 * 4 * 4 / 2
 
 
+@pytest.mark.full_run
 def test_one_length_goes_to_every_block():
     stack, x = decoder(3, 4), normal(1, 4)
     run = om.filter_jit(stack)
@@ -142,6 +147,7 @@ class Uses(om.Module):
 
 
 @pytest.mark.parametrize("use", [rewinds, edits, compiles])
+@pytest.mark.full_run
 def test_blocks_may_use_their_caches_in_any_way(use):
     stack, x = decoder(2, 4), normal(2, 4)
     stack.blocks.cache.length = jnp.array([0, 1])

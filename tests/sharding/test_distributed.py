@@ -89,6 +89,7 @@ def in_each_process(path, port, process_id):
     assert len(np.unique(drawn.addressable_data(0), axis=0)) == 4
 
 
+@pytest.mark.full_run
 def test_sharding_loading_and_saving_across_processes(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     om.save(path := tmp_path / "model.safetensors", Classifier())

@@ -189,6 +189,7 @@ def test_each_optimizer_follows_its_own_model(auto):
     specs_of(optimizers[1], auto, weight=P("y"), bias=P("y"))
 
 
+@pytest.mark.full_run
 def test_optimizer_state_of_other_shapes(auto):
     model = nn.Linear(8, 16, use_bias=False, key=key())
     lbfgs = om.Optimizer(model, optax.scale_by_lbfgs(3))
@@ -209,6 +210,7 @@ def test_an_optimizer_without_its_model(auto):
 
 
 @pytest.mark.parametrize("is_set", [False, True], ids=["no mesh set", "mesh set"])
+@pytest.mark.full_run(but="explicit-mesh set")
 def test_init_sharded_equals_building_and_then_sharding(mesh, is_set):
     traces = []
     with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
@@ -220,6 +222,7 @@ def test_init_sharded_equals_building_and_then_sharding(mesh, is_set):
 
 
 @both_axis_types
+@pytest.mark.full_run
 def test_no_device_holds_a_whole_array_during_init(axis_type, monkeypatch):
     compiled, jit = [], jax.jit
 
@@ -249,6 +252,7 @@ def test_no_device_holds_a_whole_array_during_init(axis_type, monkeypatch):
     assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == 256 * 128 // 8
 
 
+@pytest.mark.full_run
 def test_init_sharded_takes_any_transform_in_build(mesh):
     def build():
         rng = om.Rng(captured)
@@ -266,6 +270,7 @@ def test_init_sharded_takes_any_transform_in_build(mesh):
     assert_placed(model.value, mesh, P("x"))
 
 
+@pytest.mark.full_run
 def test_init_sharded_advances_a_captured_stream(mesh):
     with jax.set_mesh(mesh):
         rng = om.Rng(key())
@@ -276,6 +281,7 @@ def test_init_sharded_advances_a_captured_stream(mesh):
     assert bits(following) == bits(eager())
 
 
+@pytest.mark.full_run(but="explicit")
 def test_init_sharded_places_modules_that_existed_before(mesh):
     body, lazy = linear(), nn.LazyLinear(8, key=key())
 

@@ -68,6 +68,7 @@ def test_an_array_in_another_place_than_in_shardings_says_raises(mesh):
         om.filter_jit(lambda model: model(1), in_shardings=P("x"))(model)
 
 
+@pytest.mark.full_run(but="explicit")
 def test_out_shardings_by_filter_place_a_new_module(mesh):
     def build(key):
         return Pair(nn.Linear(8, 8, key=key), om.Rng(key)), jnp.ones(8)
@@ -120,6 +121,7 @@ def test_a_warm_function_follows_a_model_to_another_mesh():
     [{"*weight": P("x"), ...: P()}, {om.OptState: P("x"), ...: P()}],
     ids=["weights", "optimizer state"],
 )
+@pytest.mark.full_run(but="explicit-optimizer state")
 def test_training_leaves_every_array_where_the_rules_put_it(mesh, rules):
     model = nn.Linear(8, 8, key=key())
     run = om.shard((model, om.Optimizer(model, optax.adam(0.1))), mesh, rules)

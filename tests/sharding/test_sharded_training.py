@@ -156,7 +156,7 @@ def stacked_losses_on_one_device():
     ],
     ids=["fully sharded", "tensor parallel"],
 )
-@pytest.mark.full_run(but="fully sharded-auto")
+@pytest.mark.full_run
 def test_an_annotated_stack_changes_its_plan_by_axes_alone(axes, up, axis_type):
     mesh = make_mesh(axis_type, data=4, model=2)
     with jax.set_mesh(mesh):

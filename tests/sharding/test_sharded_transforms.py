@@ -83,6 +83,7 @@ def metric(model, x):
         metric,
     ],
 )
+@pytest.mark.full_run(but=("scan-explicit", "vmap_over_sharded_data-auto"))
 def test_sharding_changes_no_result(program, axis_type):
     def build():
         return Pair(Pair(Counter(X + 1), Total(X)), om.Rng(key()))
@@ -104,6 +105,7 @@ def test_a_solve_on_auto_axes():
         assert_close(om.filter_jit(decay)(Gain(-1), jax.device_put(X, P("x"))), X / np.e)
 
 
+@pytest.mark.full_run
 def test_a_solve_on_each_device():
     solve = om.filter_shard_map(decay, in_specs=(P(), P("x")), out_specs=P("x"), check_vma=False)
     with jax.set_mesh(make_mesh(AxisType.Explicit, x=8)):

@@ -67,6 +67,7 @@ def stacked(modules):
 
 @pytest.mark.parametrize("length", [0, 1, 3])
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.full_run(but="True-3")
 def test_a_scan_makes_state_on_its_first_step(length, reverse):
     ours, eager = Grower(key()), Grower(key())
     for _ in range(2):
@@ -76,6 +77,7 @@ def test_a_scan_makes_state_on_its_first_step(length, reverse):
 
 
 @pytest.mark.parametrize("length", [0, 1, 3])
+@pytest.mark.full_run(but="3")
 def test_a_fori_loop_makes_state_on_its_first_step(length):
     ours, eager = Grower(key()), Grower(key())
     assert_close(by_fori_loop(ours, f32(1), XS[:length]), in_python(eager, f32(1), XS[:length])[0])
@@ -94,6 +96,7 @@ def test_a_scan_of_no_steps_gives_empty_ys_of_the_right_types():
     assert (drawn.shape, drawn.dtype, ys.shape) == ((0,), key().dtype, (0, 1))
 
 
+@pytest.mark.full_run
 def test_setdefault_draws_on_each_step_and_keeps_the_first_draw():
     def run(scan):
         rng, store = om.Rng(key()), Box({})
@@ -106,6 +109,7 @@ def test_setdefault_draws_on_each_step_and_keeps_the_first_draw():
     assert_same(run(om.filter_scan), run(in_python))
 
 
+@pytest.mark.full_run
 def test_a_replica_equals_the_model_built_alone_by_nested_python_loops():
     def build(key, scan):
         inner, outer = (Grower(each) for each in jax.random.split(key))
@@ -130,6 +134,7 @@ def test_the_blocks_of_a_stack_make_their_state_on_first_use():
     assert_same(stack.blocks, stacked(singles))
 
 
+@pytest.mark.full_run
 def test_a_jitted_call_makes_state_once_and_the_gradient_sees_how():
     def loss(xs, model, scan):
         return scan(model, f32(1), xs)[0]
@@ -182,6 +187,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("loop", [om.filter_scan, by_fori_loop])
+@pytest.mark.full_run(but="by_fori_loop-length")
 def test_the_first_step_may_change_any_structure(loop, change):
     before, after = CHANGES[change]
     box = Box(before)
@@ -245,6 +251,7 @@ def test_a_plain_transform_around_the_loop_cannot_keep_the_new_state():
         jax.jit(lambda: om.filter_scan(model, f32(1), XS))()
 
 
+@pytest.mark.full_run
 def test_the_first_step_must_give_the_same_y_as_the_others():
     model = Grower(key())
 
@@ -258,6 +265,7 @@ def test_the_first_step_must_give_the_same_y_as_the_others():
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("shared_grows", [False, True])
+@pytest.mark.full_run(but="True-True")
 def test_layers_that_each_grow_alike_get_stacked_arrays(reverse, shared_grows):
     def step(h, layer, shared):
         if layer.right.value is None:  # a child that has no array until now

@@ -29,6 +29,7 @@ PARAMS_ONLY = om.Axes({om.Param: 0, ...: None})
 
 @pytest.mark.parametrize("is_jit_disabled", [False, True])
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.full_run(but="True-True")
 def test_layers_may_share_a_stream_and_buffers(reverse, is_jit_disabled):
     layers, eager, h = Cell([2, 3, 4], key=key()), Cell(key=key()), f32(1)
     for w in [2, 3, 4][:: -1 if reverse else 1]:
@@ -80,6 +81,7 @@ def grow_until(limit, gain, max_steps, x=1.0):
 
 
 @pytest.mark.parametrize(("max_steps", "steps"), [(0, 0), (2, 2), (3, 3), (6, 3)])
+@pytest.mark.full_run(but="6-3")
 def test_a_bounded_while_loop_stops_at_the_first_limit_and_has_a_gradient(max_steps, steps):
     counter = Counter(2)
     value, gradient = om.filter_value_and_grad(lambda m: grow_until(5, m, max_steps))(counter)
@@ -88,6 +90,7 @@ def test_a_bounded_while_loop_stops_at_the_first_limit_and_has_a_gradient(max_st
 
 @pytest.mark.parametrize("is_jit_disabled", [False, True])
 @pytest.mark.parametrize("max_steps", [2, 20])
+@pytest.mark.full_run(but="20-True")
 def test_a_bounded_predicate_writes_as_in_a_for_loop_with_a_break(max_steps, is_jit_disabled):
     noisy, eager, expected = Noisy(), Noisy(), f32(0)
     for _ in range(max_steps):
@@ -118,6 +121,7 @@ def test_the_gradient_of_a_bounded_loop_stores_no_weights_for_each_step():
 
 
 @pytest.mark.leaks_by_itself  # as does plain JAX's gradient of a checkpointed cond in a shard_map
+@pytest.mark.full_run
 def test_the_devices_of_a_shard_map_must_agree_on_a_bounded_predicate():
     def loss(gain, reduce):
         def grow(gain, x):
@@ -203,6 +207,7 @@ SYMBOLIC = {
 
 
 @each(SYMBOLIC)
+@pytest.mark.full_run
 def test_loops_export_with_a_symbolic_length(run):
     least = 2 if run is summed_with_a_first_step else 1  # JAX must know that a scan is not empty
     shape = jax.export.symbolic_shape("time", constraints=[f"time >= {least}"])

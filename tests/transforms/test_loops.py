@@ -56,6 +56,7 @@ def test_captured_dropout_gives_the_four_masks_of_a_python_loop_and_of_a_carry()
 
 
 @pytest.mark.parametrize(("reverse", "unroll"), [(False, 1), (True, 1), (False, 2), (True, True)])
+@pytest.mark.full_run(but="True-True")
 def test_scan_matches_plain_scan_with_the_state_threaded_by_hand(reverse, unroll):
     total, xs = Total(), {"b": f32([1, 2, 3]), "a": np.float32([10, 20, 30])}
 
@@ -106,6 +107,7 @@ def test_a_carry_may_hold_numbers_and_static_values(loop):
 @pytest.mark.parametrize(
     ("init", "dtype"), [(0.0, "float32"), (0, "float32"), (0.0, "bfloat16"), (0, "int8")]
 )
+@pytest.mark.full_run(but="0-int8")
 def test_a_number_as_carry_takes_the_dtype_that_plain_scan_gives_it(init, dtype):
     def step(carry, x):
         return carry + x, carry
@@ -220,6 +222,7 @@ def test_scan_over_stacked_layers_with_gains_two_three_and_four():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.full_run(but="True")
 def test_stacked_layers_draw_and_write_as_separate_layers_do(reverse):
     layers, shared = om.filter_vmap(lambda key: Cell(key=key))(keys(3)), Total()
     singles, expected, total = [Cell(key=one) for one in keys(3)], f32(1), Total()
@@ -358,6 +361,7 @@ def test_fori_loop_refuses_bounds_that_are_not_integers():
 
 
 @each(CONTROL_FLOW)
+@pytest.mark.full_run(but="switch")
 def test_a_repeated_eager_call_sees_everything_that_has_changed(run):
     pair, scale, table = Pair(Gain(2), 1), 1.0, np.ones(2, np.float32)
 

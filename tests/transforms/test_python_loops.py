@@ -95,6 +95,7 @@ class Log(Box):
 
 @each(CONTROL_FLOW)
 @pytest.mark.parametrize("is_jit_disabled", [False, True])
+@pytest.mark.full_run(but="True-switch")
 def test_a_nan_raises_at_the_line_that_made_it(run, is_jit_disabled):
     model = Pair(Counter(), Log())
     raises = pytest.raises(FloatingPointError)

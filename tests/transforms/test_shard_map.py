@@ -131,6 +131,7 @@ def test_changes_of_structure_come_back(mesh, x):
     assert_close(given.right, -X)
 
 
+@pytest.mark.full_run(but="explicit")
 def test_each_device_draws_what_that_lane_of_vmap_would(x):
     ours, theirs = om.Rng(key()), om.Rng(key())
     run = om.filter_jit(over_x(lambda _: draw(ours)))
@@ -141,6 +142,7 @@ def test_each_device_draws_what_that_lane_of_vmap_would(x):
     assert_same(ours, theirs)
 
 
+@pytest.mark.full_run
 def test_keys_differ_along_just_the_axes_in_in_specs(x):
     rng, everywhere = om.Rng(key()), P(("x", "y"))
     assert distinct(over_x(lambda _: draw(rng), out_specs=everywhere)(x)) == 4
@@ -149,6 +151,7 @@ def test_keys_differ_along_just_the_axes_in_in_specs(x):
     assert distinct(over_x(lambda: draw(rng), in_specs=(), out_specs=everywhere)()) == 1
 
 
+@pytest.mark.full_run(but="explicit")
 def test_the_same_keys_on_every_device(x):
     rng, eager = om.Rng(key()), om.Rng(key())
     drawn = over_x(lambda _: draw(rng), rng="same")(x)
@@ -162,6 +165,7 @@ def test_a_stream_that_is_not_drawn_from_stays(x):
     assert_same(model.right, om.Rng(key()))
 
 
+@pytest.mark.full_run
 def test_a_sharded_stack_of_streams_is_not_forked(mesh):
     def build():
         return om.filter_vmap(om.Rng)(keys(4))
@@ -172,6 +176,7 @@ def test_a_sharded_stack_of_streams_is_not_forked(mesh):
     assert_same(ours, theirs)
 
 
+@pytest.mark.full_run
 def test_draws_in_loops_branches_and_lanes_on_a_device_all_differ(x):
     rng = om.Rng(key())
 
@@ -183,6 +188,7 @@ def test_draws_in_loops_branches_and_lanes_on_a_device_all_differ(x):
     assert distinct(om.filter_jit(over_x(body))(x)) == 4 * 5
 
 
+@pytest.mark.full_run(but="explicit")
 def test_inside_a_scan(x):
     model, rng = Counter(2), om.Rng(key())
     step = over_x(lambda h: (model(h), draw(rng)))
@@ -191,6 +197,7 @@ def test_inside_a_scan(x):
     assert (model.calls, distinct(plain(drawn).reshape(-1, 2))) == (3, 12)
 
 
+@pytest.mark.full_run
 def test_inside_a_vmap(mesh):
     model, rng = Counter(2), om.Rng(key())
     rows = jax.device_put(np.stack([X, -X]), P(None, "x"))
@@ -228,6 +235,7 @@ def test_batch_norm_without_the_axis_raises(mesh):
 @pytest.mark.parametrize(
     "gradient_is", ["inside", pytest.param("outside", marks=pytest.mark.leaks_by_itself)]
 )
+@pytest.mark.full_run(but="explicit-outside")
 def test_training_equals_one_device(mesh, gradient_is):
     batch = np.random.default_rng(0).normal(size=(8, 2)).astype(np.float32)
 
@@ -254,6 +262,7 @@ def test_training_equals_one_device(mesh, gradient_is):
     assert_same(om.state(ours), om.state(theirs))
 
 
+@pytest.mark.full_run(but="explicit")
 def test_gradients_reach_captured_and_sharded_parameters(mesh, x):
     model = om.shard(Pair(Gain(X), Counter(2)), mesh, {"left.w": P("x"), ...: P()})
 
@@ -300,6 +309,7 @@ def test_a_write_that_only_some_devices_make_raises(x, control):
         over_x(lambda x: control(model, x))(x)
 
 
+@pytest.mark.full_run
 def test_a_draw_that_only_some_devices_make(x):
     rng, moved = om.Rng(key()), om.Rng(key())
 
@@ -325,6 +335,7 @@ def test_an_error_in_the_body_rolls_back(x):
         over_x(lambda x: model(x) + 1 / 0)(x)
 
 
+@pytest.mark.full_run(but="explicit")
 def test_without_check_vma_only_streams_and_fully_sharded_state_may_be_written(mesh, x):
     rng, counter = om.Rng(key()), Counter()
     assert distinct(over_x(lambda _: draw(rng), check_vma=False)(x)) == 4

@@ -219,6 +219,7 @@ def test_an_rng_that_no_lane_draws_from_stays_where_it_is():
         om.filter_vmap(lambda x: (dropout(x), dropout.rng.key.shape))(f32([1, 2]))
 
 
+@pytest.mark.full_run
 def test_nested_maps_with_one_axis_name_draw_sixteen_keys():
     rng = om.Rng(key())
     inner = om.filter_vmap(rng, axis_size=4, axis_name="batch")
@@ -234,6 +235,7 @@ def test_each_of_two_nested_maps_has_its_own_rng_mode(outer, inner, expected):
 
 
 @each(MAIN)
+@pytest.mark.full_run(but="cond")
 def test_lanes_draw_the_same_whichever_transform_is_inside_or_outside(run):
     def noise(outer, inner):
         noisy = Noisy()
@@ -249,6 +251,7 @@ def test_lanes_draw_the_same_whichever_transform_is_inside_or_outside(run):
     assert_same(noise(eagerly, run), expected)
 
 
+@pytest.mark.full_run
 def test_a_warm_jitted_draw_still_differs_between_lanes():
     rng = om.Rng(key())
     draw = om.filter_jit(lambda: rng())
@@ -256,6 +259,7 @@ def test_a_warm_jitted_draw_still_differs_between_lanes():
     assert distinct(jnp.concatenate([before, om.filter_vmap(draw, axis_size=3)()])) == 5
 
 
+@pytest.mark.full_run
 def test_replicas_that_share_a_batch_draw_apart_for_each_example():
     streams = om.filter_vmap(om.Rng)(keys(2))
     draw = om.filter_vmap(lambda rng: om.filter_vmap(rng, axis_size=3)())
@@ -393,5 +397,6 @@ def test_misuses_are_explained_and_change_nothing(name):
         misuse(stacked)
 
 
+@pytest.mark.full_run
 def test_a_map_with_no_lanes_has_empty_results():
     assert om.filter_vmap(Noisy())(jnp.zeros(0)).shape == (0,)
