@@ -1,6 +1,6 @@
 """The table of layers that `test_table.py` crosses with every transform. A layer is one row.
 
-`make test` crosses only a few rows, one for each way in which layers lean on JAX.
+`make test` crosses only a few rows, and calls each of the others once.
 """
 
 import dataclasses
@@ -152,6 +152,7 @@ ROWS = [
     Row("NeuralODE", neural_ode, VECTOR, VECTOR),
 ]
 
-QUICK = {"Embedding", "Conv2d", "BatchNorm", "MultiheadAttention", "RNN", "Stack"}
+QUICK = {"Embedding", "Conv2d", "BatchNorm"}
 # One layer of each family, for the columns that test the mechanism more than the layer.
 FAMILIES = QUICK | {"Linear", "Dropout", "MaxPool2d", "SpectralNorm", "LoRA", "NeuralODE"}
+FAMILIES |= {"MultiheadAttention", "RNN", "Stack"}

@@ -26,6 +26,7 @@ def decoder():
     return nn.MultiheadAttention(8, 4, num_kv_heads=2, rotary=nn.RotaryEmbedding(), **RANDOM)
 
 
+@pytest.mark.full_run(but="mask-0")
 @pytest.mark.parametrize("dropout", [0, 1e-9])
 @pytest.mark.parametrize(
     "option",
@@ -95,6 +96,7 @@ def test_decoding_with_a_cache_equals_one_causal_call():
     assert list(om.state(layer, om.Buffer)) == ["cache.keys", "cache.values", "cache.length"]
 
 
+@pytest.mark.full_run
 def test_mapped_caches_may_have_different_lengths():
     def build(length):
         layer = averaging()
@@ -160,6 +162,7 @@ def test_a_bad_call_leaves_the_cache_as_it_was(nearly_full):
         nearly_full.init_cache(4, 2)
 
 
+@pytest.mark.full_run
 def test_the_blocks_of_a_stack_each_get_a_cache_even_through_adapters():
     stack = nn.Stack(lambda key: nn.MultiheadAttention(4, 2, key=key), 3, key=KEY)
     model, x = nn.add_lora(twin(stack), 2, key=KEY), normal(3, 4)
@@ -169,6 +172,7 @@ def test_the_blocks_of_a_stack_each_get_a_cache_even_through_adapters():
     assert_close(np.concatenate(steps), run(stack, x, is_causal=True))
 
 
+@pytest.mark.full_run
 def test_a_cache_works_on_each_device_of_a_mesh():
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
     layer, x = averaging(), normal(2, 1, 1)
@@ -183,6 +187,7 @@ def test_a_cache_works_on_each_device_of_a_mesh():
         assert layer.cache.length == 2
 
 
+@pytest.mark.full_run(but="0")
 @pytest.mark.parametrize("dropout", [0, 1e-9])
 @pytest.mark.parametrize("hidden", [{"is_causal": True}, {"mask": np.tri(4, dtype=bool)}], ids=str)
 def test_a_padding_bias_does_not_reveal_masked_keys(hidden, dropout):
@@ -192,6 +197,7 @@ def test_a_padding_bias_does_not_reveal_masked_keys(hidden, dropout):
     assert_close(np.ravel(y), np.array([2, 3, 8, 12]))
 
 
+@pytest.mark.full_run(but="0")
 @pytest.mark.parametrize(
     "options, queries, expected",
     [
@@ -209,6 +215,7 @@ def test_a_window_hides_distant_keys(options, queries, expected, dropout):
     assert_close(np.ravel(y), np.array(expected))
 
 
+@pytest.mark.full_run
 def test_a_window_moves_along_the_cache():
     layer, x = nn.MultiheadAttention(4, 2, window=(1, 0), **RANDOM), normal(4, 4)
     expected = once(layer, x)
@@ -225,6 +232,7 @@ def test_cudnn_is_never_passed_over_in_silence(nearly_full):
         nearly_full(np.ones((1, 1)))  # it takes no float32, on any machine
 
 
+@pytest.mark.full_run
 def test_a_cache_that_is_not_sharded_takes_sharded_keys():
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])
     stack = nn.Stack(lambda key: nn.MultiheadAttention(4, 2, **RANDOM), 2, key=KEY)

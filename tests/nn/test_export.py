@@ -67,11 +67,13 @@ WINDOWS = [
 ]
 
 
+@pytest.mark.full_run(but="AdaptiveAvgPool1d")
 @pytest.mark.parametrize("layer", WINDOWS, ids=lambda layer: type(layer).__name__)
 def test_a_window_follows_the_length_that_it_is_given(layer):
     assert_exports(layer, "batch, time, 2", normal(1, 5, 2), normal(2, 6, 2))
 
 
+@pytest.mark.full_run(but="MultiheadAttention")
 @pytest.mark.parametrize(
     "layer, call",
     [
@@ -99,6 +101,7 @@ def decoder():
     return stack
 
 
+@pytest.mark.full_run
 @pytest.mark.parametrize("time, pieces", [("1", [1, 1, 1]), ("time", [2, 1])], ids=str)
 def test_decoding_exports_and_an_overrun_gives_nan(time, pieces):
     model, x = decoder(), normal(2, 3, 4)
@@ -122,6 +125,7 @@ def test_decoding_exports_and_an_overrun_gives_nan(time, pieces):
         assert np.isnan(program(x[:, :1], *after)[0]).all()
 
 
+@pytest.mark.full_run
 def test_a_cache_may_be_made_inside_an_exported_program():
     def generate(prompt):
         model = twin(fresh)

@@ -51,6 +51,7 @@ WITH_ARRAYS = """Linear Einsum Embedding PReLU Conv1d ConvTranspose1d BatchNorm 
 GroupNorm SpectralNorm WeightNorm MultiheadAttention LoRA""".split()  # noqa: SIM905
 
 
+@pytest.mark.full_run
 @pytest.mark.parametrize("row", [r for r in ROWS if r.name in WITH_ARRAYS], ids=lambda r: r.name)
 def test_a_shared_array_acts_as_the_array(row):
     layer, x = row.build(key=KEY, dtype=jnp.float32), row.inputs(2)

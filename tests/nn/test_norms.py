@@ -162,6 +162,7 @@ def test_a_masked_group_norm_equals_the_norm_of_the_real_positions():
     assert not y[~mask].any() and not x_grad[~mask].any()
 
 
+@pytest.mark.full_run
 @pytest.mark.parametrize(
     "norm", [nn.BatchNorm(1), nn.GroupNorm(1, 1, spatial_dims=1)], ids=["batch", "group"]
 )

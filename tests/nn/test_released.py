@@ -30,6 +30,7 @@ def new_layers():
     return {"attention": nn.MultiheadAttention(4, 2, **RANDOM), "stack": stack}
 
 
+@pytest.mark.full_run(but="attention")
 @pytest.mark.parametrize("name", ["attention", "stack"])
 def test_a_released_layer_runs_as_it_did_under_jit_and_scan(name):
     layer, expected, state = pickle.loads(FILE.read_bytes())[name]

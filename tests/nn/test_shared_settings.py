@@ -46,6 +46,7 @@ def test_tying_a_frozen_array_warns_unless_it_stays_frozen():
     assert not om.state(second, om.Param)
 
 
+@pytest.mark.full_run
 def test_attention_takes_a_shared_rate():
     x = jnp.arange(6.0).reshape(3, 2)
     shared, plain = (nn.MultiheadAttention(2, 1, dropout=r, key=KEY) for r in (om.Shared(0.5), 0.5))

@@ -42,6 +42,7 @@ def test_same_padding_with_a_stride_is_jaxs(kernel, stride, dilation):
     assert_close(conv(x), expected)
 
 
+@pytest.mark.full_run(but="reflect")
 @pytest.mark.parametrize("mode", ["zeros", "circular", "reflect", "replicate"])
 @pytest.mark.parametrize(
     "dims, kernel, stride, padding, extra, dilation",
@@ -112,6 +113,7 @@ def test_a_mean_of_bfloat16_is_summed_in_float32(layer):
     assert_close(layer(np.ones((600, 1), jax.numpy.bfloat16)), np.ones((1, 1)), 0)
 
 
+@pytest.mark.full_run
 @pytest.mark.parametrize("kernel", [(2, 2), (3, 1), (2, 4)])
 def test_windows_that_do_not_overlap_treat_ties_and_nan_as_reduce_window_does(kernel):
     def plain(x):

@@ -70,6 +70,7 @@ for moment in range(1, 21):
 """
 
 
+@pytest.mark.full_run
 def test_real_processes_killed_at_every_step_and_in_mid_write(tmp_path):
     with start_python(SAVERS, tmp_path) as savers:
         reports = [line.rsplit(maxsplit=1) for line in savers.stdout]

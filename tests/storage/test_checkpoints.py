@@ -46,6 +46,7 @@ def test_dropout_goes_on_with_the_originals_third_draw(path):
     assert other.calls == 3
 
 
+@pytest.mark.full_run
 def test_a_run_resumed_in_a_new_process_is_bit_identical(path):
     om.save(path, train(new_run(), 3))
     code = """
