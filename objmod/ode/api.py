@@ -18,7 +18,7 @@ from objmod.core.modules.rng import Rng, fork
 from objmod.lifting.programs import Environment, Linked, Program
 from objmod.lifting.tracebacks import explained
 from objmod.lifting.values import conform, vary
-from objmod.ode import options, primitives, refs
+from objmod.ode import options, primitives
 from objmod.ode.failure import SolveStats, Status, complaint, raise_if_failed
 from objmod.ode.field import Field
 from objmod.ode.system import NO_LIMIT, Inputs, Limits, default_promotion
@@ -36,8 +36,6 @@ class _Settings(NamedTuple):
 
 
 def _by_default(checkpoints: int, field: Any, inputs: Inputs) -> Any:
-    if any(map(refs.is_ref, inputs.args)):
-        return *refs.solve(field, inputs), None
     return *primitives.solve(field, inputs, checkpoints), None
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
@@ -18,8 +17,8 @@ from objmod.ode.failure import Report, Status
 from objmod.ode.forward import Position, attempt
 from objmod.ode.step import State, Step, interpolate, take_step
 from objmod.ode.system import Inputs, System, choose, direction, has_interior, read_row, with_row
-from objmod.ode.tape import Record, Tape
-from objmod.ode.unreached import link_unreached
+from objmod.ode.tape import Record, Tape, last_where
+from objmod.ode.unreached import with_stand_ins
 
 
 def _redo(system: System, inputs: Inputs, at: Position, is_running: Any, end: Any) -> Any:
@@ -52,7 +51,7 @@ def _last_step(system: System, inputs: Inputs, tape: Tape, remaining: _Remaining
 
     def find(_: Inputs, rows: Record, remaining: _Remaining) -> Record:
         matches = in_use & rows.accepted & (rows.target == remaining.end) & remaining.has_steps
-        row = jnp.max(jnp.where(matches, np.arange(len(in_use), dtype=np.int32), -1))
+        row = last_where(matches, -1)
         record = jax.tree.map(lambda x: read_row(x, jnp.maximum(row, 0)), rows)
         return record._replace(accepted=row >= 0)
 
@@ -190,14 +189,14 @@ def gradient(
         y0_bar = [a + jnp.where(is_first_its_own, b[0], 0) for a, b in zip(y_bar, ys_bar)]  # noqa: B905
         return y0_bar, interior_bar.at[0].set(ends_bar[0]).at[-1].add(ends_bar[1])
 
-    def link(y0: State, ts: Any, chosen: dict[int, Any]) -> State:
+    def stand_ins(y0: State, ts: Any, chosen: dict[int, Any]) -> State:
         varied = inputs._replace(y0=y0, ts=ts).with_args(chosen)
-        linked = system.map(functools.partial(link_unreached, is_weighted=False))
-        return linked(varied, [*map(jnp.zeros_like, ys_bar)], report.reached)
+        mapped = system.map(functools.partial(with_stand_ins, is_weighted=False))
+        return mapped(varied, [*map(jnp.zeros_like, ys_bar)], report.reached)
 
     ends = jnp.stack([inputs.ts[..., 0], inputs.ts[..., -1]], -1)
     chosen = {position: inputs.args[position] for position in wanted}
-    *by_link, args_bar = jax.vjp(link, inputs.y0, inputs.ts, chosen)[1](ys_bar)
+    *by_stand_ins, args_bar = jax.vjp(stand_ins, inputs.y0, inputs.ts, chosen)[1](ys_bar)
     start = _Undoing(
         tape,
         _Remaining(report.time, report.steps > 0),
@@ -210,6 +209,6 @@ def gradient(
     )
     done = jax.lax.while_loop(lambda was: system.any(was.remaining.has_steps), undo_round, start)
     by_steps = system.map(conclude)(inputs, done.y_bar, done.ends_bar, done.interior_bar, ys_bar)
-    y0_bar, ts_bar = jax.tree.map(jnp.add, [*by_steps], by_link)
+    y0_bar, ts_bar = jax.tree.map(jnp.add, [*by_steps], by_stand_ins)
     args_bar = [done.args_bar.get(position) for position in range(len(inputs.args))]
     return Inputs(y0_bar, ts_bar, None, args_bar)  # pyright: ignore[reportArgumentType]

@@ -21,7 +21,7 @@ from objmod.ode.failure import Report, Status, are_in_order
 from objmod.ode.field import Field
 from objmod.ode.step import State
 from objmod.ode.system import NO_LIMIT, Inputs, Limits, reusable
-from objmod.ode.unreached import link_unreached
+from objmod.ode.unreached import with_stand_ins
 
 
 class _VectorField(eqx.Module):
@@ -168,4 +168,4 @@ def solve(
     saved = jax.tree.leaves(solution.ys)
     ys = [saved[order.index(place)] for place in range(len(order))]
     report = _report(solver, solution, ts, is_valid)
-    return link_unreached(inputs, ys, report.reached), report, solution
+    return with_stand_ins(inputs, ys, report.reached), report, solution

@@ -64,6 +64,7 @@ class Field:
             given = [*map(scope.type_inside, self.args.arrays)]
             staged = StagedCall(self._call, scope=scope)
             staged.stage([*[_varying(aval, self.axes) for aval in types], *given])
+            _refuse_refs(staged.constants)
             causes += staged.in_types + staged.out_types
             if all(varying_axes(aval) <= self.axes for aval in causes):
                 return staged
@@ -95,6 +96,14 @@ class Field:
                     "Make y0 complex, or return the slope's real part."
                 )
         return [_like(jnp.asarray(slopes[path]), y[path]) for path in y]
+
+
+def _refuse_refs(constants: Sequence[Any]) -> None:
+    if any(isinstance(constant, jax.Ref) for constant in constants):
+        raise BadTypeError(
+            "The vector field of filter_odeint uses a jax.Ref from outside it.\n"
+            "Read the Ref before the solve, or hold the array in a module."
+        )
 
 
 def _like(slope: Any, y: Any) -> Any:

@@ -42,7 +42,7 @@ from objmod.ode.reverse_only import with_forward_mode
 from objmod.ode.step import State
 from objmod.ode.system import Inputs, LaneAxis, Limits, System, default_promotion, reusable
 from objmod.ode.tape import Record, Tape
-from objmod.ode.unreached import link_unreached
+from objmod.ode.unreached import with_stand_ins
 
 Direction: TypeAlias = dict[int, Any]  # a tangent of some inputs, by their place among the leaves
 
@@ -114,7 +114,7 @@ def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Ope
         inputs = problem.inputs(leaves)
         if wanted is None or operands.cotangent is None:
             ys, report, _ = forward.solve(system, inputs)
-            return system.map(link_unreached)(inputs, ys, report.reached)
+            return system.map(with_stand_ins)(inputs, ys, report.reached)
         saved = operands.saved or forward.solve(system, inputs, problem.checkpoints)[1:]
         bar = backward.gradient(
             system, inputs, *saved, operands.cotangent, problem.args_among(wanted)

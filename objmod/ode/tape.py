@@ -47,7 +47,7 @@ class Tape(NamedTuple):
         return input_and_output_types(traced)[1]
 
     def _top_row(self) -> Int[Array, ""]:
-        return jnp.max(jnp.where(self.heights == self.depth - 1, _upto(len(self.heights)), 0))
+        return last_where(self.heights == self.depth - 1)
 
     def top(self) -> Record:
         row, axis = self._top_row(), self.rows.t.ndim - 1
@@ -72,7 +72,7 @@ class Tape(NamedTuple):
         last, height, is_wanted = len(heights) - 1, _upto(len(heights)), unfused(is_wanted)
         # The latest record below one of a higher level goes. If there is none the top goes, and
         # its successor has the next level. The bottom always stays.
-        outranked = jnp.max(jnp.where(levels[:-1] < levels[1:], height[:-1], 0))
+        outranked = last_where(levels[:-1] < levels[1:])
         overflows = is_wanted & (depth > last)
         freed = jnp.where(overflows & (outranked > 0), outranked, last)
         level = jnp.where(overflows & (outranked == 0), levels[-1] + 1, 0)
@@ -80,6 +80,10 @@ class Tape(NamedTuple):
         levels = jnp.where(height < freed, levels, jnp.concatenate([levels[1:], levels[-1:]]))
         levels = jnp.where(is_wanted & (height == jnp.minimum(depth, last)), level, levels)
         return type(self)(rows, heights, levels, jnp.minimum(depth + is_wanted, last + 1))
+
+
+def last_where(flags: Bool[Array, " size"], otherwise: int = 0) -> Int[Array, ""]:
+    return jnp.max(jnp.where(flags, _upto(len(flags)), otherwise))
 
 
 def _upto(size: int) -> Int[np.ndarray, " size"]:

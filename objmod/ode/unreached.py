@@ -1,8 +1,8 @@
 """The value at a time that a solve did not reach: NaN, with NaN for each derivative that uses it.
 
 A plain NaN will not do. As a constant its gradient is zero, and as a factor it also spoils the
-gradient of a loss that leaves it out. So it is a primitive: an unknown function of a *link*, a
-weighted sum of the inputs that the solver gives in place of each such state. Its derivatives are
+gradient of a loss that leaves it out. So it is a primitive: an unknown function of a *stand-in*,
+a weighted sum of the inputs that the solver gives in place of each such state. Its derivatives are
 that function times tangents and cotangents, the *factors*: NaN, or zero if a factor is.
 """
 
@@ -21,10 +21,10 @@ from objmod.ode.step import State
 from objmod.ode.system import Inputs
 
 
-def _value(is_unknown: Any, link: Any, *factors: Any) -> list[Any]:
+def _value(is_unknown: Any, stand_in: Any, *factors: Any) -> list[Any]:
     is_used = functools.reduce(jnp.logical_and, [factor != 0 for factor in factors], is_unknown)
     with jax.debug_nans(False):  # under `disable_jit`, it would stop at a NaN that is not chosen
-        return [jnp.where(is_used, jnp.nan, jnp.zeros_like(link))]
+        return [jnp.where(is_used, jnp.nan, jnp.zeros_like(stand_in))]
 
 
 def _jvp(primals: Any, tangents: Any) -> Any:
@@ -44,7 +44,7 @@ def _transpose(bars: Any, *operands: Any) -> Any:
 _unknown_p = define_primitive(
     "objmod_unknown",
     run=_value,
-    types=lambda is_unknown, link, *factors: ([link], set()),
+    types=lambda is_unknown, stand_in, *factors: ([stand_in], set()),
     batch=lambda *given: batch_elementwise(_unknown_p, *given),
     jvp=_jvp,
     transpose=_transpose,
@@ -64,7 +64,7 @@ def _total(number: int, array: Any, is_weighted: bool) -> Float[Array, ""]:
     return jnp.sum(real)
 
 
-def link_unreached(
+def with_stand_ins(
     inputs: Inputs, ys: State, reached: Int[Array, ""], is_weighted: bool = True
 ) -> State:
     """`ys`, where the states after the first `reached` depend on all the `inputs`.
@@ -73,18 +73,18 @@ def link_unreached(
     none, since only zero or NaN is pulled back.
     """
     arrays = filter(is_inexact, [*inputs.y0, inputs.ts, *inputs.args])
-    link = sum(_total(number, array, is_weighted) for number, array in enumerate(arrays))
+    stand_in = sum(_total(number, array, is_weighted) for number, array in enumerate(arrays))
 
-    def linked(y: Any) -> Any:
+    def replaced(y: Any) -> Any:
         is_reached = jnp.arange(y.shape[0]).reshape(-1, *[1] * (y.ndim - 1)) < reached
-        both_parts = link * (1 + 1j) if jnp.iscomplexobj(y) else link
+        both_parts = stand_in * (1 + 1j) if jnp.iscomplexobj(y) else stand_in
         return jnp.where(is_reached, y, jnp.astype(both_parts, y.dtype))
 
-    return [*map(linked, ys)]
+    return [*map(replaced, ys)]
 
 
 def mark_unreached(ys: State, is_reached: Bool[Array, " times"]) -> State:
-    """Linked `ys`, with NaN at each time that was not reached."""
+    """`ys` that hold stand-ins, with NaN at each time that was not reached."""
 
     def mark(y: Any) -> Any:
         if jnp.iscomplexobj(y):

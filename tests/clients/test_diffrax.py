@@ -95,7 +95,7 @@ def test_a_long_lived_field_that_captures_a_module_is_not_stale_inside_ours():
 
 
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint, diffrax.BacksolveAdjoint])
-@pytest.mark.full_run(but="RecursiveCheckpointAdjoint")
+@pytest.mark.full_run
 def test_noise_is_fixed_for_a_solve_and_its_gradient_fresh_for_the_next_and_apart_in_lanes(adjoint):
     class Drift(Noisy):
         def __call__(self, t, y, args):
@@ -111,6 +111,7 @@ def test_noise_is_fixed_for_a_solve_and_its_gradient_fresh_for_the_next_and_apar
     assert np.diff(np.sort([*first, *second])).min() > 1e-3
 
 
+@pytest.mark.full_run
 def test_an_sde_takes_its_terms_and_its_brownian_key_from_one_module():
     class Brownian(Pair):
         def drift(self, t, y, args):

@@ -14,6 +14,7 @@ class Square(Gain):
 
 
 @pytest.mark.parametrize("route", ["function", "args"])
+@pytest.mark.full_run(but="function")
 def test_a_root_and_its_implicit_gradient(route):
     @om.filter_jit
     @om.filter_value_and_grad

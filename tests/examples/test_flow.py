@@ -47,6 +47,7 @@ def probe_products(changes):
     return (-np.asarray(changes) - np.trace(W)) / (W[0, 1] + W[1, 0])
 
 
+@pytest.mark.full_run
 def test_a_linear_field_meets_its_closed_forms():
     z, changes, gradient = run(linear_flow())
     assert_close(z, POINTS @ expm(W), 1e-4)
@@ -54,6 +55,7 @@ def test_a_linear_field_meets_its_closed_forms():
     np.testing.assert_allclose(gradient, -np.eye(2), atol=MARGIN)
 
 
+@pytest.mark.full_run
 def test_the_closed_forms_are_exact_without_probes():
     z, changes, gradient = run(linear_flow().eval())
     assert_close(z, POINTS @ expm(W), 1e-4)
@@ -93,6 +95,7 @@ def test_a_dry_run_builds_the_lazy_first_layer_and_draws_no_probe():
     np.testing.assert_array_equal(plain(flow.rng()), plain(om.Rng(key())()))
 
 
+@pytest.mark.full_run
 def test_the_lazy_flow_learns_a_density_that_beats_a_gaussian(tmp_path, capsys):
     mass, likelihood, gaussian = example.main(["--quick", "--out", str(tmp_path)])
     assert mass == pytest.approx(1, abs=0.02)

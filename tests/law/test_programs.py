@@ -130,13 +130,18 @@ def check_many(seed, count, least_share, is_jit_disabled):
     assert endings["ran to the end"] >= least_share * count, endings
 
 
+def test_a_few_programs_do_what_eager_python_does():
+    check_many(0, BATCH // 4, least_share=0.5, is_jit_disabled=False)
+
+
 @pytest.mark.parametrize("batch", range(BATCHES))
-@pytest.mark.full_run(but="0")
+@pytest.mark.full_run
 def test_programs_do_what_eager_python_does(batch):
     check_many(batch, BATCH, least_share=0.75, is_jit_disabled=False)
 
 
 @pytest.mark.parametrize("batch", range(BATCHES // 2))
+@pytest.mark.full_run
 def test_programs_do_what_eager_python_does_with_jit_disabled(batch):
     # So few programs vary more in how many are refused.
     check_many(batch, BATCH // 5, least_share=0.5, is_jit_disabled=True)

@@ -8,6 +8,7 @@ from tests.models import Gain
 from tests.nn.helpers import KEY, assert_close
 
 
+@pytest.mark.full_run
 def test_decay_and_its_derivative():
     layer = nn.NeuralODE(Gain(jnp.array(-1.0)), autonomous=True)
     value, grads = om.filter_jit(om.filter_value_and_grad(lambda layer: layer(1.0)))(layer)

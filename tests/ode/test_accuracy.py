@@ -47,6 +47,7 @@ def test_the_error_follows_the_tolerance(name, x64):
     assert np.all(errors[1:] < errors[:-1] / 30), errors
 
 
+@pytest.mark.full_run
 def test_a_complex_linear_system_matches_the_matrix_exponential_at_many_times(x64):
     random = np.random.default_rng(0)
     matrix, y0 = random.normal(size=(3, 3, 2)) @ [1, 1j], random.normal(size=(3, 2)) @ [1, 1j]
@@ -65,6 +66,7 @@ def test_a_trial_step_that_is_not_finite_is_rejected():
 
 
 @pytest.mark.parametrize("tol", [1e-5, 1.4e-8])
+@pytest.mark.full_run
 def test_hmax_finds_a_brief_pulse(tol):
     def pulse(y, t):
         return jnp.where((t > 50) & (t < 51), 1.0, 0.0)
@@ -80,6 +82,7 @@ def test_times_run_either_way_and_may_repeat():
     assert_near(solve(decay, 1.0, [1, 0])[-1], np.e, 1e-5)
 
 
+@pytest.mark.full_run
 def test_one_time_gives_y0():
     value, (by_y0, by_ts) = jax.value_and_grad(lambda y, ts: solve(decay, y, ts).sum(), (0, 1))(
         2.0, jnp.array([3.0])
@@ -87,11 +90,13 @@ def test_one_time_gives_y0():
     assert (value, by_y0, by_ts) == (2, 1, 0)
 
 
+@pytest.mark.full_run
 def test_a_late_start_and_a_tiny_scale_of_time_are_solved():
     assert_near(solve(lambda y, t: 1 - y, 0.0, [1e4, 1e4 + 1], tol=1e-4)[-1], 1 - 1 / np.e, 1e-4)
     assert_near(solve(decay, 1.0, [0, 1e-12], 1e12)[-1], 1 / np.e, 1e-5)
 
 
+@pytest.mark.full_run
 def test_the_field_is_never_asked_beyond_the_times_and_each_evaluation_is_counted():
     asked = []
 
@@ -111,12 +116,14 @@ def test_the_field_is_never_asked_beyond_the_times_and_each_evaluation_is_counte
         assert (min(asked), max(asked)) == (1, 300)
 
 
+@pytest.mark.full_run
 def test_a_zero_atol_and_an_empty_array_are_accepted():
     y0 = jnp.array([1.0, 0]), jnp.zeros(0)
     ys, _ = om.filter_odeint(lambda y, t: (-y[0], y[1]), y0, [0, 20], rtol=1e-5, atol=0)
     np.testing.assert_allclose(ys[-1], [np.exp(-20), 0], rtol=1e-3)
 
 
+@pytest.mark.full_run
 def test_the_dtype_follows_y0(x64):
     y0 = [jnp.ones((), dtype) for dtype in (jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64)]
     seen = []

@@ -50,6 +50,7 @@ class Cooling(om.Module):
         return stats.solution.ts[-1], (ys["time"], stats.ok)
 
 
+@pytest.mark.full_run
 def test_an_event_has_a_threshold_that_can_be_learned():
     model = Cooling(Gain(-2), f32(0.5))
     step = om.filter_jit(om.filter_value_and_grad(Cooling.__call__, has_aux=True))
@@ -77,6 +78,7 @@ def test_an_eager_event_sees_an_edit():
     assert (first, end()) == (3, 5)
 
 
+@pytest.mark.full_run
 def test_the_backsolve_adjoint_with_fixed_noise_and_one_write():
     def loss(model):
         def field(y, t):
@@ -113,7 +115,7 @@ def test_a_backward_solve_that_fails_raises():
     ],
     ids=["Tsit5", "Heun", "Euler"],
 )
-@pytest.mark.full_run(but="Tsit5")
+@pytest.mark.full_run
 def test_padded_times_hmax_and_the_count_of_evaluations(options):
     asked = []
 
@@ -136,6 +138,7 @@ def test_a_layer_takes_a_solver_and_gains_no_array():
     assert list(om.state(layer)) == ["field.w"]
 
 
+@pytest.mark.full_run
 def test_a_repeated_eager_solve_sees_new_weights_without_compiling():
     def end(scale):
         return solve(lambda y, t: scale * gain(y), 1.0, [0, 1], solver=diffrax.Bosh3())[-1]

@@ -26,7 +26,7 @@ from tests.ode.problems import (
 
 
 @pytest.mark.parametrize("name", STANDARD)
-@pytest.mark.full_run(but="discontinuous")
+@pytest.mark.full_run
 def test_both_modes_match_scipy_and_each_other(name, x64):
     fn, y0, parameter, ts = STANDARD[name]
 
@@ -50,7 +50,7 @@ def exact_growth(point):
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
-@pytest.mark.full_run(but="jacrev-jacfwd")
+@pytest.mark.full_run
 def test_second_derivatives_in_y0_an_argument_and_the_times(outer, inner, x64):
     def second(fn):
         return jax.jit(outer(inner(lambda point: jnp.sin(fn(point)).sum())))
@@ -77,6 +77,7 @@ def test_padded_and_reversed_lanes_have_the_right_gradients(x64):
     assert_near(gradients(growth), gradients(exact_growth), 1e-7)
 
 
+@pytest.mark.full_run
 def test_thousands_of_steps_with_few_checkpoints(x64):
     def end(point, checkpoints):
         ys, stats = solve(
@@ -167,6 +168,7 @@ def test_the_derivative_is_right_in_directions_that_y_does_not_take(mode):
     assert_near(jax.jit(jax.vmap(jacobian))(matrices, y0s), expm(2 * matrices), 5e-4)
 
 
+@pytest.mark.full_run
 def test_the_gradient_is_right_for_a_large_state_at_rest():
     def loss(y0):
         return solve(lambda y, t: -20 * y, y0, [0, 0.25], tol=1e-5)[-1].sum()
@@ -221,6 +223,7 @@ def test_levenberg_marquardt_fits_a_rate():
     assert_near(fit.value, np.array([2, 0.7]), 1e-4)
 
 
+@pytest.mark.full_run
 def test_a_complex_state_has_the_gradient_of_the_closed_form():
     def gradient(path):
         return jax.grad(lambda *x: jnp.abs(path(*x) - 1j).sum(), (0, 1, 2))(1 + 2j, 0.5 - 1j, ts)
@@ -230,6 +233,7 @@ def test_a_complex_state_has_the_gradient_of_the_closed_form():
     assert_near(found, gradient(lambda y0, rate, ts: y0 * jnp.exp(rate * (ts[0] - ts))), 1e-4)
 
 
+@pytest.mark.full_run
 def test_a_sparse_matrix_is_an_argument():
     dense = jnp.array([[-1.0, 0], [2, 0]])
     matrix = sparse.BCOO.fromdense(dense)
@@ -249,6 +253,7 @@ def doubled_gradient(x):
 doubled_gradient.defvjp(lambda x: (doubled_gradient(x), None), lambda _, bar: (2 * bar,))
 
 
+@pytest.mark.full_run
 def test_a_custom_vjp_in_the_field_is_followed_to_second_order():
     def end(rate, y0=1.0):
         return solve(lambda y, t, n: -n * doubled_gradient(rate) * y, y0, [0, 1], jnp.int32(1))[-1]
@@ -257,6 +262,7 @@ def test_a_custom_vjp_in_the_field_is_followed_to_second_order():
     assert_near(jax.jit(jax.grad(end, 1))(30.0, 0.0), 0, 1e-6)
 
 
+@pytest.mark.full_run
 def test_a_backward_rule_may_call_back_to_python():
     scaled = jax.custom_vjp(lambda x: x)
 
@@ -268,6 +274,7 @@ def test_a_backward_rule_may_call_back_to_python():
     assert_near(found, -3 / np.e, 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_backward_rule_that_reads_a_module_sees_its_edits():
     gain, scaled = Gain(2), jax.custom_vjp(lambda x: x)
     scaled.defvjp(lambda x: (x, None), lambda _, bar: (gain(bar),))

@@ -25,6 +25,7 @@ def decay_until(y, t, rate, end):
 
 
 @SOLVERS
+@pytest.mark.full_run(but="default")
 def test_a_field_that_turns_nan_gives_the_earlier_values_and_a_warning(solver):
     with pytest.warns(om.SolveWarning, match=r"at t = (1|0\.9999\d*):") as caught:
         ys, stats = solve(decay_until, 1.0, [0, 0.5, 5], 1.0, 1.0, stats=True, solver=solver)
@@ -34,6 +35,7 @@ def test_a_field_that_turns_nan_gives_the_earlier_values_and_a_warning(solver):
 
 
 @SOLVERS
+@pytest.mark.full_run(but="default")
 def test_mxstep_limits_the_steps_between_two_times(solver):
     with pytest.warns(om.SolveWarning, match="mxstep"):
         ys, stats = solve(decay, 1.0, [0, 10], mxstep=3, stats=True, solver=solver)
@@ -55,6 +57,7 @@ def test_mxstep_limits_the_steps_between_two_times(solver):
     ],
     ids=["blow-up", "infinite slope", "pole", "NaN at once", "overflow"],
 )
+@pytest.mark.full_run(but="blow-up")
 def test_no_solve_steps_over_a_singularity(fn, y0, cause):
     for tol in (1e-4, 1.4e-8):
         with pytest.warns(om.SolveWarning, match=cause):
@@ -62,6 +65,7 @@ def test_no_solve_steps_over_a_singularity(fn, y0, cause):
 
 
 @SOLVERS
+@pytest.mark.full_run(but="default")
 def test_traced_times_and_limits_that_cannot_be_used_give_nan(solver):
     def lane(ts, tol, hmax):
         ys, stats = solve(decay, 1.0, ts, tol=tol, hmax=hmax, stats=True, solver=solver)
@@ -75,6 +79,7 @@ def test_traced_times_and_limits_that_cannot_be_used_give_nan(solver):
 
 
 @SOLVERS
+@pytest.mark.full_run
 def test_only_the_derivatives_of_unreached_values_are_nan(solver):
     def path(point):
         return solve(decay, point[0], [0, 0.01, 50], point[1], mxstep=5, solver=solver)
@@ -88,7 +93,7 @@ def test_only_the_derivatives_of_unreached_values_are_nan(solver):
 
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-@pytest.mark.full_run(but="jacrev")
+@pytest.mark.full_run
 def test_second_derivatives_of_unreached_values_are_nan(outer):
     def path(rate):
         return solve(decay_until, 1.0, [0, 0.5, 2], rate, 1.0)
@@ -96,6 +101,7 @@ def test_second_derivatives_of_unreached_values_are_nan(outer):
     assert_near(jax.jit(outer(jax.jacrev(path)))(0.0), np.array([0, 0.25, NAN]), 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_failed_lane_harms_neither_the_others_nor_a_loss_that_leaves_it_out():
     def loss(rate, y0s, is_masked):
         def lane(y0, end):
@@ -122,18 +128,21 @@ def thrower(model, end, solver=None):
 
 
 @SOLVERS
+@pytest.mark.full_run(but="default")
 def test_throw_raises_and_changes_nothing(solver):
     model = Pair(Noisy(), Counter())
     with refused(om.SolveError, "at t = ", "mxstep", keeps=model):
         thrower(model, 50.0, solver)
 
 
+@pytest.mark.full_run
 def test_throw_raises_under_an_eager_map_and_gradient():
     model = Pair(Noisy(), Counter())
     with refused(om.SolveError, "1 of 2 lanes", "[1]", "mxstep", keeps=model):
         om.filter_vmap(om.filter_grad(thrower), (None, 0))(model, jnp.array([0.01, 50]))
 
 
+@pytest.mark.full_run
 def test_compiled_code_raises_when_it_runs_and_changes_nothing():
     model = Pair(Noisy(), Counter())
     step = om.filter_jit(om.filter_vmap(om.filter_grad(thrower, 1), (None, 0)))

@@ -32,6 +32,7 @@ def test_exponential_decay_and_its_derivative_in_a_childs_weight():
     assert_close(solve(field)[0], 1)
 
 
+@pytest.mark.full_run
 def test_a_pytree_with_arguments_matches_the_closed_form():
     def field(y, t, gain, name, shift):
         return {"v": -gain(y["x"]) + shift * t * len(name), "x": y["v"]}
@@ -44,6 +45,7 @@ def test_a_pytree_with_arguments_matches_the_closed_form():
     assert_close(found["v"], -w * y0["x"] * np.sin(w * t) + 3 - 3 * np.cos(w * t))
 
 
+@pytest.mark.full_run
 def test_gradients_reach_y0_the_times_and_the_arguments():
     def solve(y0, end, gain, scale):
         ts = jnp.stack([0, end])
@@ -67,6 +69,7 @@ def test_noise_is_fixed_for_a_solve_and_fresh_for_the_next():
     assert_same(noisy, twin)
 
 
+@pytest.mark.full_run
 def test_noise_is_independent_across_lanes_and_the_same_in_the_backward_pass():
     def loss(noisy):
         def solve(y0):
@@ -80,6 +83,7 @@ def test_noise_is_independent_across_lanes_and_the_same_in_the_backward_pass():
     assert_close(gradient.w, ys.sum())
 
 
+@pytest.mark.full_run
 def test_the_field_may_read_integers_and_booleans_exactly_under_grad():
     def field(pair, y):
         big, flag = pair.right
@@ -92,6 +96,7 @@ def test_the_field_may_read_integers_and_booleans_exactly_under_grad():
     assert_close([value, gradient.left], [6, 3])
 
 
+@pytest.mark.full_run
 def test_replicas_are_solved_and_differentiated_at_once():
     solve = om.filter_value_and_grad(lambda field: at_one(field, 1.0))
     values, gradients = om.filter_vmap(solve)(Decay(Gain([-1, 0])))
@@ -129,23 +134,14 @@ def test_integer_initial_values_are_solved_as_floats():
     assert_close(jax.jit(lambda: at_one(lambda y, t: 0.5, 1))(), 1.5)
 
 
-def test_a_field_may_use_a_ref_unless_it_is_differentiated():
-    rate, calls = jax.new_ref(f32(2)), jax.new_ref(jnp.int32(0))
-
-    def field(y, t):
-        calls[...] += 1
-        return -rate[...] * y
-
-    for value in (2, 3):
-        rate[...], calls[...] = f32(value), jnp.int32(0)
-        ys, stats = om.filter_odeint(field, 1.0, [0, 1], stats=True)
-        assert_close(ys[-1], math.exp(-value))
-        assert calls[...] == stats.evaluations
-    with refused(TypeError, "jax.Ref", "before the solve"):
-        jax.jvp(lambda y0: at_one(field, y0), (1.0,), (1.0,))
+def test_a_field_that_uses_a_ref_from_outside_is_refused():
+    rate = jax.new_ref(f32(2))
+    with refused(om.ObjmodError, "jax.Ref", "before the solve"):
+        at_one(lambda y, t: -rate[...] * y, 1.0)
 
 
 @pytest.mark.parametrize("activation", [abs, jax.nn.relu], ids=["plain", "with a custom rule"])
+@pytest.mark.full_run
 def test_a_field_may_make_a_ref_of_its_own(activation):
     def field(y, t):
         slope = jax.new_ref(activation(y))

@@ -18,6 +18,7 @@ from tests.sharding.meshes import make_mesh
 X = np.arange(1, 9, dtype=np.float32)
 
 
+@pytest.mark.full_run
 def test_each_lane_has_the_steps_and_the_result_that_it_has_alone(x64):
     def lane(y0, damping, tol):
         ys, stats = solve(van_der_pol, y0, [0, 1, 4], damping, tol=tol, stats=True)
@@ -32,6 +33,7 @@ def test_each_lane_has_the_steps_and_the_result_that_it_has_alone(x64):
     assert len(set(mapped[1][1].ravel().tolist())) > 4
 
 
+@pytest.mark.full_run
 def test_gradients_through_nested_maps_of_shared_and_mapped_arguments():
     def gradients(end):
         def loss(shared, by_row, by_column):
@@ -45,6 +47,7 @@ def test_gradients_through_nested_maps_of_shared_and_mapped_arguments():
     assert_near(found, gradients(lambda a, b, c: c * jnp.exp(-a * b - c)), 1e-5)
 
 
+@pytest.mark.full_run
 def test_pullbacks_may_be_mapped_apart_from_their_solves():
     def pullback(rate):
         return jax.vjp(lambda rate: solve(decay, 1.0, [0, 1], rate)[-1], rate)[1]
@@ -65,6 +68,7 @@ def test_no_lane_holds_a_gradient_of_a_shared_weight():
     assert not any(shape in text for shape in ("5x9x9x", "9x5x9x", "9x9x5x"))
 
 
+@pytest.mark.full_run
 def test_a_collective_makes_the_lanes_one_system():
     def mapped(rates):
         def lane(y0, rate):
@@ -97,6 +101,7 @@ def assert_right(run, x):
 
 
 @pytest.mark.parametrize("run", [end, om.filter_vmap(end, (None, 0))], ids=["system", "lanes"])
+@pytest.mark.full_run
 def test_a_state_on_explicit_axes(run):
     with jax.set_mesh(make_mesh(AxisType.Explicit, x=2)):
         assert_right(run, jax.device_put(X, P("x")))
@@ -104,6 +109,7 @@ def test_a_state_on_explicit_axes(run):
 
 @pytest.mark.leaks_by_itself
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.full_run
 def test_each_device_takes_its_own_steps(check_vma):
     def on_device(gain, x):
         return solve(lambda y, t: gain(x) * y, jnp.ones(4), [0, 0.5, 1], throw=True)[-1]
@@ -116,6 +122,7 @@ def test_each_device_takes_its_own_steps(check_vma):
 
 
 @pytest.mark.leaks_by_itself
+@pytest.mark.full_run
 def test_devices_that_exchange_values_share_their_steps():
     def loss(rate):
         def on_device(x):
@@ -127,6 +134,7 @@ def test_devices_that_exchange_values_share_their_steps():
     assert_near(jax.jit(jax.value_and_grad(loss))(1.0), (100 - 100 / np.e, 100 / np.e), 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_solve_and_its_gradient_export_with_symbolic_lanes_and_times():
     def loss(rate, y0s, ts):
         return jax.vmap(lambda y0: solve(decay, y0, ts, rate))(y0s).sum()
@@ -140,6 +148,7 @@ def test_a_solve_and_its_gradient_export_with_symbolic_lanes_and_times():
         assert_near(exported.call(1.0, X[:3], ts), exact, 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_solve_in_a_checkpointed_scan():
     def loss(gain):
         step = om.filter_checkpoint(
@@ -150,6 +159,7 @@ def test_a_solve_in_a_checkpointed_scan():
     assert_near(om.filter_jit(om.filter_grad(loss))(Gain(-0.5)).w, 2 / np.e, 1e-5)
 
 
+@pytest.mark.full_run
 def test_jaxs_debugging_modes_find_nothing_wrong():
     noisy = Noisy(-1)
     with (
@@ -178,6 +188,7 @@ def test_checkify_sees_the_checks_in_a_field():
 
 
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-11), (np.float32, 1e-5)])
+@pytest.mark.full_run
 def test_x64_may_be_on_for_just_one_block_of_a_jitted_function(dtype, tol):
     def end(rate):
         return solve(decay, dtype(1), dtype([0, 0.5, 1]), rate, tol=tol, throw=True)[-1]
@@ -192,6 +203,7 @@ def test_x64_may_be_on_for_just_one_block_of_a_jitted_function(dtype, tol):
     assert_near(errors(X[:2]), np.zeros((2, 2)), 10 * tol)
 
 
+@pytest.mark.full_run
 def test_a_mapped_gradient_traces_its_backward_pass_once(monkeypatch):
     gradient, traces = backward.gradient, []
     monkeypatch.setattr(backward, "gradient", lambda *given: traces.append(1) or gradient(*given))
@@ -199,6 +211,7 @@ def test_a_mapped_gradient_traces_its_backward_pass_once(monkeypatch):
     assert len(traces) == 1
 
 
+@pytest.mark.full_run
 def test_a_float32_layer_has_float32_gradients_under_x64(x64):
     layer = nn.NeuralODE(nn.Linear(2, 2, key=key()), autonomous=True)
     grads = om.filter_grad(lambda layer: layer(jnp.ones(2, jnp.float32)).sum())(layer)

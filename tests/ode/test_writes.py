@@ -22,6 +22,7 @@ def test_each_evaluation_starts_from_the_state_before_the_solve():
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit], ids=["eager", "jit"])
+@pytest.mark.full_run(but="jit")
 def test_once_keeps_the_writes_of_one_evaluation_at_the_start(transform):
     def field(y, t, model):
         model.right.append(model.left.left(y + t))
@@ -41,6 +42,7 @@ def test_once_keeps_the_writes_of_one_evaluation_at_the_start(transform):
 
 
 @pytest.mark.parametrize("writes", ["discard", "once"])
+@pytest.mark.full_run(but="once")
 def test_a_batch_norm_in_a_field_uses_the_batchs_statistics(writes):
     norm, twin, x = nn.BatchNorm(1), nn.BatchNorm(1), jnp.array([[1.0], [5]])
     assert_near(nn.NeuralODE(norm, autonomous=True, writes=writes)(x), np.array([[0], [6]]), 1e-4)
@@ -49,6 +51,7 @@ def test_a_batch_norm_in_a_field_uses_the_batchs_statistics(writes):
     assert_same(norm, twin)
 
 
+@pytest.mark.full_run
 def test_once_writes_once_under_a_map_and_a_gradient():
     def loss(counter):
         lane = lambda y0: solve(lambda y, t: counter(y), y0, [0, 1], writes="once")[-1]  # noqa: E731
@@ -58,6 +61,7 @@ def test_once_writes_once_under_a_map_and_a_gradient():
     assert_near((om.filter_grad(loss)(counter).w, counter.calls), (3 / np.e, 1), 1e-5)
 
 
+@pytest.mark.full_run
 def test_a_spectral_norm_in_a_field_keeps_its_norm_while_it_is_trained():
     field = nn.SpectralNorm(nn.Linear(3, 3, use_bias=False, key=key()), key=key(1))
     layer = nn.NeuralODE(field, autonomous=True, rtol=1e-3, atol=1e-3, writes="once")
