@@ -5,7 +5,7 @@ belong to the instance rather than the class. Its *home* is where it was made.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -34,6 +34,12 @@ class Marks:
 NO_MARKS = Marks()
 
 
+# By field and then by path, the text of each number that a constructor left; see `settings.py`.
+# Copies of a module share one, so it is replaced and never edited.
+Settings: TypeAlias = Mapping[str, Mapping[str, str]]
+NO_SETTINGS: Settings = {}
+
+
 class Home(NamedTuple):
     trace: Callable[[], Any]  # a weak reference, so that a module keeps no trace alive
     scope: object | None  # the `id_object` of the scope that was open
@@ -43,9 +49,10 @@ class Home(NamedTuple):
 
 @pickled_as("Node")
 class Node:
-    __slots__ = ("__dict__", "__weakref__", "_objmod_home")
+    __slots__ = ("__dict__", "__weakref__", "_objmod_home", "_objmod_settings")
 
     _objmod_home: Home
+    _objmod_settings: Settings
     _objmod_values: Fields  # the real `__dict__`, whatever scope is open
     _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
@@ -58,12 +65,14 @@ class Node:
 Node._objmod_values = vars(Node)["__dict__"]
 values_of = attrgetter("_objmod_values")
 _set_home = vars(Node)["_objmod_home"].__set__
+set_settings = vars(Node)["_objmod_settings"].__set__
 
 
 def blank(cls: type[Any], home: Home) -> Any:
     """An instance of `cls` with no fields; none of the class's own code runs."""
     node = object.__new__(cls)
     _set_home(node, home)
+    set_settings(node, NO_SETTINGS)
     return node
 
 

@@ -15,7 +15,16 @@ import jax.core
 import numpy as np
 
 from objmod.core.base.kinds import Frozen, Kind
-from objmod.core.base.node import MARKS, Fields, Node, blank, label, values_of
+from objmod.core.base.node import (
+    MARKS,
+    Fields,
+    Node,
+    Settings,
+    blank,
+    label,
+    set_settings,
+    values_of,
+)
 from objmod.core.base.pickling import pickled_as
 from objmod.core.closures.constants import Refused
 from objmod.core.closures.fingerprints import ARGUMENT, STORED, Identity, Policy
@@ -47,6 +56,7 @@ class GraphDef:
     Args:
         structure: Internal. Get a `GraphDef` from `om.split`, not from this constructor.
         statics: Likewise.
+        settings: Likewise.
 
     Examples:
         >>> graph, _ = om.split(om.Shared(1.0))
@@ -54,16 +64,23 @@ class GraphDef:
         True
     """
 
-    __slots__ = ("_hash", "_layout", "statics", "structure")
+    __slots__ = ("_hash", "_layout", "settings", "statics", "structure")
 
     structure: Structure
     statics: tuple[Any, ...]
+    settings: Sequence[tuple[int, Settings]]  # of each node that has any
     _layout: Layout | None
     _hash: int
 
-    def __init__(self, structure: Structure, statics: tuple[Any, ...]):
+    def __init__(
+        self,
+        structure: Structure,
+        statics: tuple[Any, ...],
+        settings: Sequence[tuple[int, Settings]] = (),
+    ):
         object.__setattr__(self, "structure", structure)
         object.__setattr__(self, "statics", statics)
+        object.__setattr__(self, "settings", settings)
         object.__setattr__(self, "_layout", None)
         object.__setattr__(self, "_hash", 0)
 
@@ -195,6 +212,7 @@ def flatten_unchecked(root: Any, keep: Keep = None) -> Flat:
     kept: list[Node] = []
     nodes: list[NodeDef] = []
     links: list[int] = []
+    settings: list[tuple[int, Settings]] = []
     link_of: dict[int, int] = {}
     for module in leaves.modules:  # grows as fields are added
         link = link_of.get(id(module))
@@ -212,9 +230,11 @@ def flatten_unchecked(root: Any, keep: Keep = None) -> Flat:
             else:
                 skeletons = tuple([add_field(leaves, module, fields, name) for name in fields])
                 nodes.append(NodeDef(type(module), tuple(fields), skeletons))
+                if module._objmod_settings:
+                    settings.append((link, module._objmod_settings))
         links.append(link)
     structure = Structure(root_skeleton, tuple(nodes), tuple(links))
-    return Flat(GraphDef(structure, tuple(leaves.statics)), leaves.arrays, modules, kept)
+    return Flat(GraphDef(structure, tuple(leaves.statics), settings), leaves.arrays, modules, kept)
 
 
 @functools.lru_cache(maxsize=256)
@@ -242,6 +262,15 @@ def add_field(leaves: Leaves, module: Node, fields: Fields, name: str) -> Skelet
 def unflatten(graph: GraphDef, arrays: Iterable[Any], kept: Sequence[Node] = ()) -> Any:
     home = here()
     modules = [blank(node.cls, home) for node in graph.structure.nodes]
+    return fill_new(graph, arrays, kept, modules)
+
+
+def fill_new(
+    graph: GraphDef, arrays: Iterable[Any], kept: Sequence[Node], modules: Sequence[Node]
+) -> Any:
+    """`fill` for modules that are all blank."""
+    for node, settings in graph.settings:
+        set_settings(modules[node], settings)
     return fill(graph, arrays, kept, modules, map(values_of, modules))
 
 

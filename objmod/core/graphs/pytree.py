@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 
 import jax.tree_util as jtu
 
-from objmod.core.base.node import MARKS, NO_MARKS, Node, blank, label
+from objmod.core.base.node import (
+    MARKS,
+    NO_MARKS,
+    NO_SETTINGS,
+    Node,
+    Settings,
+    blank,
+    label,
+    set_settings,
+)
 from objmod.core.base.pickling import migrated, pickled_as
 from objmod.core.closures.constants import Refused
 from objmod.core.closures.fingerprints import Identity, Keyed, Policy, fingerprint, keyed
@@ -46,6 +55,13 @@ class _Meta(NamedTuple):
     patterns: tuple[Any, ...]
     statics: tuple[Any, ...] = ()  # one for each `STATIC` pattern, then the marks if there are any
     is_tied: bool = False
+
+
+@pickled_as("Names")
+class _Names(tuple[str, ...]):
+    """The names of a module's fields, which carry its settings where JAX does not compare them."""
+
+    settings: Settings
 
 
 @pickled_as("Shown")
@@ -155,6 +171,9 @@ def _flatten(module: Node, depth: int = 0) -> tuple[Iterable[Any], _Meta]:
         else:
             children.append(shown)
     names = tuple(name for name in fields if name != MARKS)
+    if module._objmod_settings:
+        names = _Names(names)
+        names.settings = module._objmod_settings
     if marks.frozen or marks.kind or marks.specs:
         statics.append(dataclasses.replace(marks, places=frozenset()))
     return children, _Meta(names, tuple(patterns), tuple(statics), bool(tied))
@@ -174,6 +193,7 @@ def _unflatten(cls: type[Node], meta: Any, children: Iterable[Any]) -> Node:
     if not statics and array_types.issuperset(map(type, children)):
         fields.update(zip(names, children))  # noqa: B905 (the keyword is slow)
         return module
+    set_settings(module, getattr(names, "settings", NO_SETTINGS))
     places: set[str] = set()
     remaining_children, remaining_statics = iter(children), iter(statics)
     for name, pattern in zip(names, patterns, strict=True):

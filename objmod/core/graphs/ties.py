@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import jax.tree_util as jtu
 
 from objmod.core.base.errors import FieldError
-from objmod.core.base.node import MARKS, Fields, Node, blank
+from objmod.core.base.node import MARKS, Fields, Node, blank, set_settings
 from objmod.core.base.pickling import pickled_as
 from objmod.core.scopes import lost_updates
 from objmod.core.scopes.scope import fields_of, here
@@ -142,6 +142,7 @@ def _cut(root: Node) -> Cuts:
             lost_updates.note_handed_on([visit.module])
             copy = blank(type(visit.module), here())
             copy._objmod_values.update(fields_of(visit.module) | changed)
+            set_settings(copy, visit.module._objmod_settings)
             visit.module, changed = copy, {}
         cuts[id(visit.module)] = visit.module, changed
         visit.root, visit.links = None, []  # or the visits would wait for the garbage collector

@@ -20,7 +20,8 @@ from objmod.core.modules.declarations import (
     get_annotations,
     is_abstract_variable,
 )
-from objmod.core.modules.fields import FieldDescriptor, constructing
+from objmod.core.modules.fields import FieldDescriptor
+from objmod.core.scopes.settings import constructing
 
 
 @pickled_as("Params")

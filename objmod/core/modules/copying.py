@@ -5,12 +5,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from objmod.core.base.node import Fields, Node, blank, open_fields, values_of
+from objmod.core.base.node import Fields, Node, blank, open_fields, set_settings
 from objmod.core.base.pickling import Recipe, migrated, picklable, pickled_as
-from objmod.core.graphs.graph import fill, flatten
+from objmod.core.graphs.graph import fill_new, flatten
 from objmod.core.modules.state import copy_array
 from objmod.core.scopes.scope import fields_of, here
+from objmod.core.scopes.settings import note_settings
 from objmod.core.trees.tree import map_leaves
+
+_SETTINGS = "__settings__"  # stands among a module's fields in a pickle
 
 # A module has one recipe for as long as a pickler remembers it, so ties hold even between roots
 # that are pickled together.
@@ -36,7 +39,12 @@ def same_module(module: Node, *_: Any) -> Node:
 @pickled_as("fill_modules")
 def fill_modules(root: Node, contents: list[tuple[Node, Fields]]) -> None:
     for module, fields in contents:
+        settings = fields.pop(_SETTINGS, None)
         module._objmod_values.update(migrated(type(module), fields))
+        if settings is None:
+            note_settings(module, module._objmod_values)
+        else:
+            set_settings(module, settings)
 
 
 class _Later:
@@ -90,7 +98,8 @@ def reduce(root: Node) -> Any:
 
 def _as_recipes(module: Node) -> Fields:
     fields = fields_of(module)
-    return fields | map_leaves(_recipe, open_fields(module, fields))
+    recipes = map_leaves(_recipe, open_fields(module, fields))
+    return fields | recipes | {_SETTINGS: module._objmod_settings}
 
 
 def shallow_copy(module: Node) -> Node:
@@ -104,4 +113,4 @@ def deep_copy(root: Node, memo: dict[int, Any]) -> Node:
     copies = [new_module(type(module)) for module in flat.modules]
     memo.update(zip(map(id, flat.modules), copies, strict=True))
     kept = [memo[id(module)] for module in flat.kept]
-    return fill(flat.graph, map(copy_array, flat.arrays), kept, copies, map(values_of, copies))
+    return fill_new(flat.graph, map(copy_array, flat.arrays), kept, copies)

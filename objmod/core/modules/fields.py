@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import numbers
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -27,18 +26,10 @@ from objmod.core.scopes.scope import (
     writable_fields,
     write_all,
 )
+from objmod.core.scopes.settings import constructing, note_assignment
 from objmod.core.scopes.slots import storable
 from objmod.core.trees.storable import refuse_unstorable
 from objmod.core.trees.tree import array_types, is_array, leaves_of, map_leaves
-
-
-class _Constructing(threading.local):
-    def __init__(self) -> None:
-        # By the id of each module whose constructor is running: whether `__post_init__` has run.
-        self.modules: dict[int, bool] = {}
-
-
-constructing = _Constructing()
 
 
 def field(
@@ -155,6 +146,7 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
     if (
         type(value) in ATOMS
         and name in module._objmod_kindless
+        and name not in module._objmod_settings
         and local.scope is None
         and current_trace() is EAGER
         and not (stale.watched and (id(module), name) in stale.watched)
@@ -182,6 +174,7 @@ def assign(module: Node, name: str, value: Any) -> None:
     if places:
         writes.append((module, MARKS, dataclasses.replace(marks, places=marks.places - places)))
     write_all(writes)
+    note_assignment(module, name)
 
 
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:

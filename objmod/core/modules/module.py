@@ -10,9 +10,10 @@ from objmod.core.base.pickling import pickled_as
 from objmod.core.graphs import display, method_trees, pytree
 from objmod.core.modules import classes, copying, untrained
 from objmod.core.modules.declarations import UNEVALUATED
-from objmod.core.modules.fields import assign, buffer, constructing, field, set_attribute
+from objmod.core.modules.fields import assign, buffer, field, set_attribute
 from objmod.core.modules.modes import set_training
 from objmod.core.scopes.scope import fields_of, here
+from objmod.core.scopes.settings import constructing, note_settings
 from objmod.core.trees.methods import adopt_methods, as_attribute
 
 if TYPE_CHECKING:
@@ -160,6 +161,7 @@ def _initialize(module: Any, args: Any, kwargs: Any) -> None:
         fields[name] = fields.pop(name)  # inserting anew puts the fields in declaration order
     if MARKS in fields:
         fields[MARKS] = fields.pop(MARKS)
+    note_settings(module, fields)
     for base in cls.__mro__ if hasattr(cls, "__check_init__") else ():
         if check := vars(base).get("__check_init__"):  # as in Equinox, no override can skip one
             check(module)

@@ -1,0 +1,77 @@
+"""Telling a module's settings from the plain numbers that are part of its state.
+
+A *setting* is a number or a flag that a constructor left in a field, such as a stride. Any other
+was *assigned* later, such as an epoch, and a checkpoint restores it. Each module keeps a record of
+its settings, which its copies share. Comparing with the record also finds what no assignment told
+of: an edit to a list or dict, and what a transform wrote back.
+"""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from objmod.core.base.node import Node, set_settings
+from objmod.core.scopes.scope import fields_of, local
+from objmod.core.trees.tree import array_types, leaves_with_paths
+
+_NUMBERS = float, int, complex, np.number, np.bool_
+_MODES = "training", "inference"  # ours, and that of Equinox's layers
+
+
+class _Constructing(threading.local):
+    def __init__(self) -> None:
+        # By the id of each module whose constructor is running: whether `__post_init__` has run.
+        self.modules: dict[int, bool] = {}
+
+
+constructing = _Constructing()
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, _NUMBERS)
+
+
+def _numbers_in(module: Node, name: str, value: Any) -> dict[str, Any]:
+    if type(value) in array_types or name in module._objmod_opaque or name == "training":
+        return {}
+    return {
+        path: leaf
+        for path, leaf in leaves_with_paths(value, name)
+        if is_number(leaf) and (path == name or path.rpartition(".")[2] not in _MODES)
+    }
+
+
+def note_settings(module: Node, names: Iterable[str]) -> None:
+    """Take the numbers that these fields now hold for settings."""
+    fields, settings = module._objmod_values, dict(module._objmod_settings)
+    for name in names:
+        if numbers := _numbers_in(module, name, fields[name]):
+            settings[name] = {path: repr(number) for path, number in numbers.items()}
+    if settings:
+        set_settings(module, settings)
+
+
+def note_assignment(module: Node, name: str) -> None:
+    """`module.name` was just assigned, and so holds no setting, even if its value is the same.
+
+    What a parent's constructor assigns to a child is a setting too.
+    """
+    if id(module) in constructing.modules or (local.scope and local.scope.is_outside(module)):
+        return  # a transform may still fail, and then must have changed nothing
+    if constructing.modules:
+        note_settings(module, [name])
+    elif name in (settings := module._objmod_settings):
+        set_settings(module, {n: x for n, x in settings.items() if n != name})
+
+
+def assigned_numbers(module: Node) -> dict[str, Any]:
+    """The numbers and flags that are no settings, by their paths from `module`, without modes."""
+    settings = module._objmod_settings
+    return {
+        path: number
+        for name, value in fields_of(module).items()
+        for path, number in _numbers_in(module, name, value).items()
+        if settings.get(name, {}).get(path) != repr(number)
+    }
