@@ -8,10 +8,10 @@ class ObjmodError(Exception):
 
     Examples:
         >>> try:
-        ...     om.Rng(0)
+        ...     om.Rng(0.5)
         ... except om.ObjmodError as error:
         ...     print(error)
-        om.Rng takes one JAX key, not 0. ...
+        om.Rng takes one JAX key...
     """
 
 

@@ -87,6 +87,8 @@ def open_container(value: Any) -> tuple[Form, Sequence[Any]] | None:
         return Form(dict, tuple(value), tuple(map(type, value))), list(value.values())
     if cls in ATOMS or cls in array_types or isinstance(value, Node):
         return None
+    if plain := getattr(cls, "_objmod_plain_type", None):  # a list or dict read from `stack[i]`
+        return open_container(plain(value))
     if cls is defaultdict:  # JAX would sort its keys
         by = functools.partial(_factory_key, tuple(map(type, value)))
         detail = keyed(value.default_factory, by)
