@@ -1,12 +1,14 @@
 """What a function changed in the modules from outside, and refusing what a transform cannot do."""
 
-from collections.abc import Callable, Container, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from objmod.core.base.errors import MutationError, StructureError
 from objmod.core.base.node import NO_MARKS, Node
 from objmod.core.graphs.graph import add_field, flatten_loose
 from objmod.core.graphs.outlines import Difference, first_difference, locate
+from objmod.core.modules.views import address_of, as_view, live_views, uneven_error
 from objmod.core.scopes.scope import Overlay, Scope, refuse_escaped_fields
 from objmod.core.trees.messages import describe
 from objmod.core.trees.tree import Leaves, identical, join
@@ -18,8 +20,39 @@ class Change(NamedTuple):
     arrays: dict[int, Any] | None  # the new ones by position, or `None` for a rewrite
 
 
-def changes(scope: Scope) -> Iterator[Change]:
+def changes(scope: Scope) -> list[Change]:
     """Each field that is no longer as it was when its module was first touched."""
+    found = [*_changes(scope)]
+    if live_views:
+        _check_views(scope, found)
+    return found
+
+
+def _check_views(scope: Scope, found: Sequence[Change]) -> None:
+    """A block from outside and its stack get an overlay each, and miss each other's writes."""
+    for change in found:
+        if as_view(change.overlay.module) is not None and _reshaping(change):
+            raise uneven_error(change.overlay.module, change.name)
+    overlays = scope.overlays.items()
+    altered = {id(change.overlay.module) for change in found}
+    altered |= {id(overlay.module) for inside, overlay in overlays if inside != id(overlay.module)}
+    routes: dict[int, list[tuple[Node, list[Any]]]] = {}
+    for _, (module, _, _) in overlays:
+        source, indices = address_of(module)
+        routes.setdefault(id(source), []).append((module, indices))
+    for group in routes.values():
+        for (one, ours), (other, theirs) in itertools.combinations(group, 2):
+            pairs = zip(ours, theirs, strict=False)
+            are_apart = any(type(i) is type(j) is int and i != j for i, j in pairs)
+            if one is not other and not are_apart and altered & {id(one), id(other)}:
+                raise StructureError(
+                    f"A {type(one).__name__} of a Stack is written, differentiated or mapped in a "
+                    "transform that reaches it both through the stack and through a block that was "
+                    "taken outside.\nIndex the stack inside the transformed function."
+                )
+
+
+def _changes(scope: Scope) -> Iterator[Change]:
     for overlay in list(scope.overlays.values()):
         module, fields, before = overlay
         for name in before | fields:
@@ -65,12 +98,24 @@ def refuse_reshaping(
         overlay, name, _ = change
         if id(overlay.module) not in but and (difference := _reshaping(change)):
             path, was, now = difference
+            fix = (
+                "To copy a module's arrays, use om.update(target, online), or "
+                "om.blend(target, online, rate) for a part of the way."
+                if _replaces_child(change)
+                else "Hold what varies in an array of fixed shape and dtype (om.buffer()), and "
+                "make other changes outside."
+            )
             raise StructureError(
                 f"{where(scope, overlay.module, join(name, path))} changed from {was} to {now} "
                 f"inside {transform}, which must keep structure, shapes and dtypes"
-                f"{' after its first step' * is_later}.\nHold what varies in an array of fixed "
-                "shape and dtype (om.buffer()), and make other changes outside."
+                f"{' after its first step' * is_later}.\n{fix}"
             )
+
+
+def _replaces_child(change: Change) -> bool:
+    (_, fields, before), name, _ = change
+    old, new = (flatten_loose(side.get(name)).kept for side in (before, fields))
+    return bool(old) and len(old) == len(new) and not identical(old, new)
 
 
 def refuse_writes(scope: Scope, when: str, fix: str, allow: Callable[[Node], bool]) -> None:

@@ -1,16 +1,21 @@
 """Layers made of other layers."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar, overload
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
-from jaxtyping import Array, Inexact, PRNGKeyArray, Shaped
+from jaxtyping import Array, Inexact, Int, PRNGKeyArray, Shaped
 
 import objmod as om
+from objmod.core.modules.members import BadIndexError, checked_index
+from objmod.core.modules.populations import stack_members, take
 from objmod.core.modules.rng import KeySource, drawn
+from objmod.core.modules.views import ViewFields, as_view, view_of
+from objmod.core.trees.tree import is_array, leaves_of, map_leaves
 from objmod.nn.appends import HeldBack, hold_back, write_held_back
 from objmod.nn.cache import KeyValueCache
 from objmod.nn.checks import (
@@ -25,6 +30,7 @@ from objmod.nn.linear import Linear
 from objmod.nn.parameters import LECUN_NORMAL, ZEROS
 
 T = TypeVar("T")
+Block = TypeVar("Block")
 
 
 class Identity(om.Module):
@@ -42,7 +48,8 @@ class Identity(om.Module):
 class Sequential(om.Module):
     """Calls each layer on the result of the one before.
 
-    It can be indexed, sliced and iterated; a slice shares its layers with the original.
+    It can be indexed, sliced, iterated and assigned to as a list can; a slice shares its layers
+    with the original. Given all the blocks of a `Stack`, it holds independent copies of them.
 
     Args:
         *layers: Modules or plain functions.
@@ -58,10 +65,13 @@ class Sequential(om.Module):
     layers: list[Callable[..., Any]]
 
     def __init__(self, *layers: Any):
+        self._hold(_unstacked([*layers]))
+
+    def _hold(self, layers: list[Any]) -> None:
         for index, layer in enumerate(layers):
             fix = "Pass the layers one by one: Sequential(*layers)."
             check_callable(self, f"layer {index}", layer, fix)
-        self.layers = list(layers)
+        self.layers = layers
 
     def __call__(self, x: Any) -> Any:
         for layer in self.layers:
@@ -71,11 +81,36 @@ class Sequential(om.Module):
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
+    def __setitem__(self, index: int | slice, layer: Any) -> None:
+        layers = [*self.layers]
+        layers[index] = layer
+        self._hold(layers)
+
+    def __delitem__(self, index: int | slice) -> None:
+        layers = [*self.layers]
+        del layers[index]
+        self._hold(layers)
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.layers)
 
     def __len__(self) -> int:
         return len(self.layers)
+
+
+def _unstacked(layers: list[Any]) -> list[Any]:
+    """`layers`, with copies for the blocks of each `Stack` all of whose blocks are among them."""
+    blocks: dict[int, dict[int, ViewFields]] = {}  # by the id of the stacked module, and their own
+    for leaf in leaves_of(layers):
+        if (view := as_view(leaf)) is not None and view.is_whole_member:
+            blocks.setdefault(id(view.source), {})[id(leaf)] = view
+    copies = {
+        number: take(view.source, view.position.member)
+        for views in blocks.values()
+        for number, view in views.items()
+        if len(views) == view.position.size
+    }
+    return map_leaves(lambda leaf: copies.get(id(leaf), leaf), layers) if copies else layers
 
 
 class MLP(om.Module):
@@ -142,11 +177,13 @@ class MLP(om.Module):
         return layers[-1](x)
 
 
-class Stack(om.Module):
+class Stack(om.Module, Generic[Block]):
     """`depth` blocks of one structure, run one after another by `om.filter_scan`.
 
-    The block is traced and compiled once, however deep the stack is. `stack[i]` gives a copy of
-    block `i`.
+    The block is traced and compiled once, however deep the stack is. It can also be indexed,
+    sliced and iterated as a list of blocks: each shows the stack's present arrays, and what is
+    written to its arrays lands in the stack. Any other change must be made to all the blocks at
+    once, through `blocks`. For a copy of a block, use `om.take(stack.blocks, i)`.
 
     Args:
         build: Called as `build(key=key)` to make one block. Block `i` equals the one built from
@@ -169,13 +206,13 @@ class Stack(om.Module):
         (4, 4)
     """
 
-    blocks: Any
+    blocks: Block
     depth: int
     checkpoint: bool | Callable[..., Any]
 
     def __init__(
         self,
-        build: Callable[..., Any],
+        build: Callable[..., Block],
         depth: int,
         *,
         checkpoint: bool | Callable[..., Any] = False,
@@ -185,9 +222,7 @@ class Stack(om.Module):
             fix = "Write Stack(lambda key: Block(..., key=key), depth, key=key)."
             raise mismatch(self, "a function that builds one block", describe(build), fix)
         check_sizes(self, depth=depth)
-        if isinstance(checkpoint, str):
-            fix = "Pass one such as jax.checkpoint_policies.dots_saveable."
-            raise mismatch(self, "checkpoint to be a boolean or a policy", repr(checkpoint), fix)
+        _check_checkpoint(checkpoint)
         ranks: dict[str, int] = {}
 
         def build_one(key: PRNGKeyArray) -> Any:
@@ -204,6 +239,31 @@ class Stack(om.Module):
             fix = "Pass a module that the blocks share to each call instead: stack(x, module)."
             received = f"a block that shares {', '.join(shared)}"
             raise mismatch(self, "each block to own its arrays", received, fix)
+
+    @staticmethod
+    def of(blocks: Iterable[T], *, checkpoint: bool | Callable[..., Any] = False) -> "Stack[T]":
+        """A stack of copies of `blocks`, which `om.stack` must accept.
+
+        Args:
+            blocks: Modules of one structure that share no arrays, but for frozen ones.
+            checkpoint: As for the constructor.
+
+        Examples:
+            >>> stack = nn.Stack.of(nn.Linear(4, 4, key=om.Rng(seed)) for seed in range(3))
+            >>> stack.blocks.weight.shape
+            (3, 4, 4)
+        """
+        if not isinstance(blocks, Iterable):
+            raise mismatch("Stack.of", "a list of blocks", describe(blocks))
+        _check_checkpoint(checkpoint)
+        blocks = [*blocks]
+        for index, block in enumerate(blocks):
+            check_callable("Stack.of", f"block {index}", block)
+        stack: Stack[T] = Stack.__new__(Stack)
+        stack.blocks = stack_members(blocks, "Stack.of", may_repeat=False)
+        stack.depth = len(blocks)
+        stack.checkpoint = checkpoint
+        return stack
 
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
         """Apply `x = block(x, *args, **kwargs)` for each block. `x` keeps its shapes and dtypes."""
@@ -223,24 +283,38 @@ class Stack(om.Module):
         write_held_back(_caches(self.blocks), held)
         return y
 
-    def __getitem__(self, index: int) -> Any:
-        """A copy of block `index`. To change the stack, write to `blocks`."""
-        if not is_integer(index):
-            raise mismatch(self, "an integer index", describe(index))
-        if not -self.depth <= index < self.depth:
-            raise IndexError(f"A Stack of {self.depth} blocks has no block {index}.")
-        graph, arrays = om.split(self.blocks)
-        return om.merge(graph, {path: _slice(array, index) for path, array in arrays.items()})
+    @overload
+    def __getitem__(self, index: int | Int[Array, ""]) -> Block: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Block]: ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(self.depth)[index]]
+        is_scalar = is_array(index) and not index.shape and index.dtype.kind in "iu"
+        if not is_scalar and not is_integer(index):
+            fix = "For a copy of several blocks, use om.take(stack.blocks, indices)."
+            raise mismatch(self, "an integer index or a slice", describe(index), fix)
+        if not isinstance(index, jax.core.Tracer) and not -self.depth <= int(index) < self.depth:
+            raise BadIndexError(f"A Stack of {self.depth} blocks has no block {index}.")
+        return view_of(self.blocks, checked_index(index, self.depth, "Stack"), self.depth)
+
+    def __setitem__(self, index: int, block: Block) -> None:
+        # If this copied arrays, `stack[0], stack[1] = stack[1], stack[0]` would lose a block.
+        fix = "To copy a block's arrays in, use om.put(stack.blocks, index, block)."
+        raise mismatch(self, "to keep its own blocks", f"{describe(block)} for block {index}", fix)
+
+    def __iter__(self) -> Iterator[Block]:
+        return (self[index] for index in range(self.depth))
 
     def __len__(self) -> int:
         return self.depth
 
 
+def _check_checkpoint(checkpoint: Any) -> None:
+    if isinstance(checkpoint, str):
+        fix = "Pass one such as jax.checkpoint_policies.dots_saveable."
+        raise mismatch("Stack", "checkpoint to be a boolean or a policy", repr(checkpoint), fix)
+
+
 def _caches(block: Any) -> list[KeyValueCache]:
     return [cache for _, cache in om.modules(block, KeyValueCache)]
-
-
-def _slice(array: Any, index: int) -> Any:
-    if isinstance(array, jax.ShapeDtypeStruct):  # of an abstract model
-        return jax.eval_shape(lambda array: array[index], array)
-    return array[index]

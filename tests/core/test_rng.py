@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import objmod as om
@@ -37,6 +38,15 @@ def test_each_call_gives_a_fresh_typed_key():
 
 def test_a_legacy_key_gives_the_same_stream():
     assert draws(om.Rng(jax.random.PRNGKey(3))) == draws(om.Rng(key(3)))
+
+
+def test_an_integer_seed_stands_for_its_key():
+    for seed in 3, np.int64(3), jnp.array(3):
+        assert draws(om.Rng(seed)) == draws(om.Rng(key(3)))
+    streams = om.filter_vmap(om.Rng)(jnp.array([-1, 3]))
+    assert [*map(bits, streams.key)] == [bits(om.Rng(key(seed)).key) for seed in (-1, 3)]
+    with refused(ValueError, "64 bits"):
+        om.Rng(2**64)
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
@@ -79,7 +89,9 @@ def test_streams_pass_jaxs_key_reuse_checker():
         assert draw(rng) != om.filter_jit(draw)(rng)
 
 
-@pytest.mark.parametrize("seed", [lambda: 0, lambda: None, lambda: jnp.zeros(2), lambda: keys(2)])
+@pytest.mark.parametrize(
+    "seed", [lambda: 0.5, lambda: True, lambda: None, lambda: jnp.zeros(2), lambda: keys(2)]
+)
 def test_what_is_not_one_key_is_refused(seed):
     with refused(TypeError, "om.Rng", "jax.random.key(seed)"):
         om.Rng(seed())

@@ -166,10 +166,31 @@ def test_update_refuses_an_array_outside_any_module():
         om.update(obj, {"0.w": f32(5), "1": f32(5)})
 
 
-def test_update_refuses_a_module_for_a_state():
+def test_update_refuses_what_is_neither_a_state_nor_a_module():
     gain = Gain()
     with refused(TypeError, "om.state", keeps=gain):
-        om.update(gain, Gain(5))
+        om.update(gain, [f32(5)])
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: (x, Gain()), lambda x: {"actor": x}])
+def test_a_module_stands_for_its_state(hold):
+    target, online = om.freeze(Counter(1)), Counter(5)
+    online(1.0)
+    om.update(hold(target), hold(online))
+    assert_same(target, om.freeze(om.clone(online)))
+
+
+def test_a_target_outlives_a_step_that_donates_its_source():
+    target, online = Counter(1), Counter(5)
+    om.update(target, online)
+    om.filter_jit(online, donate=True)(1.0)
+    assert (target.calls, online.calls) == (0, 1)
+
+
+def test_a_module_must_have_every_path():
+    target = Counter(1)
+    with refused(ValueError, "calls: missing", keeps=target):
+        om.update(target, Gain(5))
 
 
 def test_a_state_is_a_snapshot():

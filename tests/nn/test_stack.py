@@ -5,8 +5,8 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from tests.models import assert_same, refused, unchanged
-from tests.nn.helpers import KEY, RANDOM, assert_close, normal, twin
+from tests.models import assert_same, refused
+from tests.nn.helpers import KEY, RANDOM, assert_close, normal
 
 
 def block(key):
@@ -75,18 +75,38 @@ def test_a_policy_chooses_what_is_saved():
     assert recomputed_products(False) == recomputed_products(policy) < recomputed_products(True)
 
 
-def test_indexing_gives_a_copy_of_a_block():
+def test_indexing_gives_each_block():
     stack = om.freeze(nn.Stack(block, 2, key=KEY), "*bias")
     blocks = [om.freeze(block(key), "*bias") for key in jax.random.split(KEY)]
-    assert_same([*stack, stack[-2]], [*blocks, twin(blocks[0])])
-    with unchanged(stack):
-        stack[1](normal(5, 4))
+    assert_same([*stack], blocks)
+    assert stack[-2] is stack[0] and stack[::-1] == [stack[1], stack[0]]
     assert len(stack) == 2
     assert om.filter_eval_shape(lambda: stack)[1][0].weight.shape == (4, 4)
     with refused(IndexError, "no block 2"):
         stack[2]
     with refused(ValueError, "an integer index"):
-        stack[:1]
+        stack[0.5]
+
+
+def test_a_stack_of_given_blocks_equals_one_that_built_them():
+    blocks = [*map(block, jax.random.split(KEY))]
+    expected = nn.Stack(block, 2, checkpoint=True, key=KEY)
+    assert_same(nn.Stack.of(iter(blocks), checkpoint=True), expected)
+    with refused(ValueError, "0 and 1 share layers.0.weight"):
+        nn.Stack.of([blocks[0], blocks[0]])
+    with refused(ValueError, "block 1 to be callable"):
+        nn.Stack.of([jnp.sin, 1])
+
+
+def test_a_layer_of_a_sequential_can_be_assigned():
+    model = nn.Sequential(jnp.sin, jnp.cos, jnp.tanh)
+    run = om.filter_jit(model)
+    run(1.0)
+    model[-1] = jnp.negative
+    del model[0]
+    assert_close(run(1.0), -np.cos(1.0))
+    with refused(ValueError, "layer 0 to be callable", keeps=model):
+        model[0] = 3
 
 
 def decoder(depth, length, checkpoint=False):

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Key, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Int, Key, PRNGKeyArray
 
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.kinds import RngState
@@ -27,18 +28,19 @@ class Rng(Module):
     Its keys never equal those of `jax.random.split(key)`, so one key may be given to both.
 
     Args:
-        key: A typed or a legacy JAX key.
+        key: A typed or a legacy JAX key, or an integer seed, which stands for
+            `jax.random.key(seed)` and may be traced.
 
     Examples:
-        >>> rng = om.Rng(jax.random.key(0))
+        >>> rng = om.Rng(0)
         >>> print(rng() == rng())
         False
     """
 
     key: Key[Array, "*replicas"] = field(kind=RngState)
 
-    def __init__(self, key: PRNGKeyArray):
-        self.key = seed_stream(typed_key(key, "om.Rng"))
+    def __init__(self, key: PRNGKeyArray | int | np.integer | Int[Array, ""]):
+        self.key = seed_stream(typed_key(_seeded(key), "om.Rng", " or integer seed"))
 
     def __call__(self) -> Key[Array, ""]:
         if self.key.ndim:
@@ -58,12 +60,21 @@ def drawn(key: KeySource) -> PRNGKeyArray:
     return key() if isinstance(key, Rng) else key
 
 
-def typed_key(key: Any, taker: str) -> Key[Array, ""]:
+def _seeded(key: Any) -> Any:
+    """The key for an integer; anything else as it is."""
+    if type(key) is int and not -(2**63) <= key < 2**63:
+        raise BadValueError(f"The seed {key} does not fit 64 bits.\nPass seed % 2**32.")
+    is_one_integer = is_array(key) and not np.ndim(key) and jnp.issubdtype(key.dtype, jnp.integer)
+    is_seed = type(key) is int or isinstance(key, np.integer) or is_one_integer
+    return jax.random.key(key) if is_seed else key
+
+
+def typed_key(key: Any, taker: str, others: str = "") -> Key[Array, ""]:
     if is_array(key) and key.dtype == jnp.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
     if not is_array(key) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim:
         raise BadTypeError(
-            f"{taker} takes one JAX key, not {describe(key)}.\n"
+            f"{taker} takes one JAX key{others}, not {describe(key)}.\n"
             "Pass jax.random.key(seed); for many keys, build under om.filter_vmap."
         )
     return key

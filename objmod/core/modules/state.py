@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Shaped
 
 from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.node import Node
 from objmod.core.graphs.filters import Filter, first_matches, select
 from objmod.core.graphs.graph import Flat, GraphDef, survey, unflatten
 from objmod.core.graphs.layout import Layout
@@ -17,13 +18,13 @@ from objmod.core.modules.fields import number_as_array
 from objmod.core.scopes import lost_updates
 from objmod.core.scopes.slots import storable
 from objmod.core.trees.messages import abridge, describe, listing
-from objmod.core.trees.tree import array_types, is_array
+from objmod.core.trees.tree import array_types, is_array, leaves_of
 
 T = TypeVar("T")
 State: TypeAlias = dict[str, Shaped[Array, "..."]]
 
 
-def _take(obj: Any) -> Flat:
+def survey_to_copy(obj: Any) -> Flat:
     flat = survey(obj)
     lost_updates.note_handed_on(flat.modules)
     return flat
@@ -45,7 +46,7 @@ def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
         >>> list(weights), list(rest)
         (['weight'], ['bias'])
     """
-    flat = _take(obj)
+    flat = survey_to_copy(obj)
     order = flat.layout.order
     if not filters:
         return flat.graph, flat.by_path(order)
@@ -69,11 +70,11 @@ def state(obj: Any, filter: Filter = ...) -> State:
         >>> om.state(model, "bias")
         {'bias': Array([0., 0., 0.], dtype=float32)}
     """
-    flat = _take(obj)
+    flat = survey_to_copy(obj)
     return flat.by_path(select(filter, flat))
 
 
-def _match(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[str]]:
+def match_states(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[str]]:
     """The given arrays by index, and what is wrong with them."""
     found: dict[int, Any] = {}
     problems: list[str] = []
@@ -93,12 +94,12 @@ def _match(layout: Layout, states: Sequence[Any]) -> tuple[dict[int, Any], list[
     return found, problems
 
 
-def _as_array(value: Any, current: Any = None, path: str = "") -> Any:
+def as_array(value: Any, current: Any = None, path: str = "") -> Any:
     is_number = isinstance(value, int | float | complex)
     return number_as_array(value, current, path) if is_number else storable(value)
 
 
-def _placed_like(new: Any, old: Any) -> Any:
+def placed_like(new: Any, old: Any) -> Any:
     """`new` where `old` is, unless it was put on devices of its own."""
     if isinstance(new, jax.core.Tracer | jax.ShapeDtypeStruct) or getattr(new, "committed", False):
         return storable(new)
@@ -130,14 +131,14 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
             "Write `graph, state = om.split(obj)`, then `om.merge(graph, state)`."
         )
     layout = graph.layout
-    found, problems = _match(layout, states)
+    found, problems = match_states(layout, states)
     if len(found) < len(layout.paths):
         missing = [layout.paths[index] for index in layout.order if index not in found]
         problems.append(f"{abridge(missing, 50)}: missing; pass every state that om.split gave")
     arrays: list[Any] = [*map(found.get, range(len(layout.paths)))]
     any_weak = any(getattr(array, "weak_type", False) for array in arrays)
     if any_weak or not array_types.issuperset(map(type, arrays)):
-        arrays = [*map(_as_array, arrays)]
+        arrays = [*map(as_array, arrays)]
         wrong = [index for index in found if not is_array(arrays[index])]
         problems += [f"{layout.paths[i]}: {describe(arrays[i])} is not an array" for i in wrong]
     if problems:
@@ -145,7 +146,38 @@ def merge(graph: GraphDef, *states: Mapping[str, Any]) -> Any:
     return unflatten(graph, arrays)
 
 
-def update(obj: Any, *states: Mapping[str, Any]) -> None:
+def is_state(given: Any) -> bool:
+    """Whether `given` is a dict by path, and not modules that stand for one."""
+    return isinstance(given, Mapping) and not _has_modules(given)
+
+
+def _has_modules(tree: Any) -> bool:
+    return any(issubclass(cls, Node) for cls in set(map(type, leaves_of(tree))))
+
+
+def arrays_to_write(flat: Flat, sources: Sequence[Any], taker: str) -> dict[int, Any]:
+    """The arrays that states or modules give for `flat`, by index. Raises unless they fit."""
+    are_modules = [*map(_has_modules, sources)]
+    states = [state(x) if is_whole else x for x, is_whole in zip(sources, are_modules, strict=True)]
+    layout = flat.layout
+    found, problems = match_states(layout, states)
+    if any(are_modules) and (missing := [layout.paths[i] for i in layout.order if i not in found]):
+        problems.append(f"{abridge(missing)}: missing; to write a part, pass om.state(module)")
+    for index, value in found.items():
+        old, path = flat.arrays[index], layout.paths[index]
+        is_host_array = isinstance(value, np.ndarray)  # it goes straight to the devices of `old`
+        new = found[index] = value if is_host_array else as_array(value, old, path)
+        if flat.slots[index].is_loose:
+            problems.append(f"{path}: not inside a module, so it cannot be written in place")
+        elif not is_array(new) or new.shape != old.shape:
+            problems.append(f"{path}: has shape {old.shape}, but was given {describe(new)}")
+    if problems:
+        advice = "Use the paths and shapes of om.state(obj). Nothing was changed."
+        raise BadValueError(listing(f"{taker} cannot write:", problems, advice))
+    return found
+
+
+def update(obj: Any, *states: Any) -> None:
     """Write the arrays of `states` into `obj`, in place.
 
     An unknown path or a wrong shape raises, listing all of them, and nothing is changed. An array
@@ -153,28 +185,24 @@ def update(obj: Any, *states: Mapping[str, Any]) -> None:
 
     Args:
         obj: A module, or a pytree of modules and arrays.
-        *states: Dicts from path to array. Arrays that they do not name stay as they are.
+        *states: Dicts from path to array. Arrays that they do not name stay as they are. A module,
+            or a pytree of modules, stands for a copy of its state, and must have all the paths of
+            `obj`, which keeps its own mode, settings and frozen parts.
 
     Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
         >>> om.update(model, {"bias": jnp.ones(3)})
-        >>> print(model.bias)
+        >>> target = nn.Linear(2, 3, key=jax.random.key(1))
+        >>> om.update(target, model)
+        >>> print(target.bias)
         [1. 1. 1.]
     """
     flat = survey(obj)
-    found, problems = _match(flat.layout, states)
-    for index, value in found.items():
-        old, path = flat.arrays[index], flat.layout.paths[index]
-        is_host_array = isinstance(value, np.ndarray)  # it goes straight to the devices of `old`
-        new = found[index] = value if is_host_array else _as_array(value, old, path)
-        if flat.slots[index].is_loose:
-            problems.append(f"{path}: not inside a module, so it cannot be written in place")
-        elif not is_array(new) or new.shape != old.shape:
-            problems.append(f"{path}: has shape {old.shape}, but was given {describe(new)}")
-    if problems:
-        advice = "Use the paths and shapes of om.state(obj). Nothing was changed."
-        raise BadValueError(listing("om.update cannot write:", problems, advice))
-    flat.write({index: _placed_like(new, flat.arrays[index]) for index, new in found.items()})
+    found = arrays_to_write(flat, states, "om.update")
+    found = {index: placed_like(new, flat.arrays[index]) for index, new in found.items()}
+    if any(map(_has_modules, states)):
+        found = {index: copy_array(new) for index, new in found.items()}
+    flat.write(found)
 
 
 def copy_array(array: Any) -> Any:
@@ -195,5 +223,5 @@ def clone(obj: T) -> T:
         >>> print(gain.value, copy.value)
         2.0 3.0
     """
-    flat = _take(obj)
+    flat = survey_to_copy(obj)
     return flat.rebuild(map(copy_array, flat.arrays))
