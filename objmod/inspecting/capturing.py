@@ -7,12 +7,11 @@ from typing import Any, ParamSpec, Self, TypeVar
 import jax.tree_util as jtu
 import numpy as np
 
-from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.errors import BadTypeError, BadValueError, StructureError
 from objmod.core.base.node import Node
 from objmod.core.base.pickling import pickled_as
 from objmod.core.graphs.graph import flatten_loose
-from objmod.core.graphs.running import source_of
-from objmod.core.graphs.where import Where, name_if_selected, parts_of
+from objmod.core.graphs.where import Where, name_if_selected, parts_of, warn_of_unused_globs
 from objmod.core.trees.messages import describe, nothing_matched
 from objmod.core.trees.tree import Skeleton, join, leaves_of
 from objmod.inspecting.watching import Watch, watches
@@ -31,7 +30,7 @@ class _Capture(Watch):
     def __init__(self, model: Any, where: Where):
         super().__init__(model, where)
         self.token = object()  # for records to hold; the watch itself keeps a model alive
-        self.offered: dict[str, bool] = {}  # whether each record's path was selected
+        self.offered: dict[str, bool] = {}  # by each path of each record, whether it was selected
         self._taken = {path for paths in self.paths.values() for path in paths}
         self._orders: dict[str, Skeleton] = {}
 
@@ -51,14 +50,14 @@ class _Capture(Watch):
 
     def path_of(self, module: Node, name: str) -> str | None:
         """Where a module's record goes, if it is wanted."""
-        number = id(source_of(module))
+        number = id(self.known_as(module))
         if number not in self.paths:
             self.strangers.add((type(module), name))
             found = {n: self._record_path(n, name) for n in self.paths}
             self.on_copy(module, {n: path for n, path in found.items() if path is not None})
             return None
         path = self._record_path(number, name)
-        self.offered[path or join(self.paths[number][0], name)] = path is not None
+        self.offered |= {join(each, name): path is not None for each in self.paths[number]}
         if path in self._taken:
             raise BadValueError(
                 f"{path!r} is the path of both a module and a record.\n"
@@ -91,6 +90,18 @@ class _Intercept(Watch):
         if not self.is_in_hook:
             super().on_copy(copy, candidates)
 
+    def refuse_idle_hook(self) -> None:
+        """Raise if the hook had no way to run. The model may skip a module that it could call."""
+        reasons = dict(self.bypassed)
+        if not any(callable(self.modules[number]) for number in self.selected):
+            reasons = dict.fromkeys(self.selected, "has no __call__") | reasons
+        for number, reason in () if self.called else reasons.items():
+            raise StructureError(
+                f"The hook of om.intercept takes the place of __call__, but "
+                f"{self.selected[number]!r} {reason}.\nSelect a module that is called, such as one "
+                "of its children."
+            )
+
     def _run(self, is_hook: bool, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was = self.is_in_hook
         try:
@@ -103,6 +114,11 @@ class _Intercept(Watch):
 def _nothing_matched(watch: Watch, records: list[str]) -> BadValueError:
     modules = [paths[0] for paths in watch.paths.values() if paths[0]]
     return nothing_matched(watch.what, watch.where, [*records, *modules])
+
+
+def _warn_of_unused_globs(watch: Watch, records: list[str]) -> None:
+    modules = [path for paths in watch.paths.values() for path in paths]
+    warn_of_unused_globs(watch.what, watch.where, modules, records)
 
 
 @pickled_as("Watched")
@@ -129,8 +145,10 @@ class Watched:
         with watch.open():
             output = self.model(*args, **kwargs)
         watch.refuse_missed()
+        watch.refuse_unfinished(output)
         if not watch.selected and not any(watch.offered.values()):
             raise _nothing_matched(watch, [*watch.offered])
+        _warn_of_unused_globs(watch, [*watch.offered])
         own = [record for record in records if record.capture is watch.token]
         records[:] = [record for record in records if record.capture is not watch.token]
         return output, {record.path: record.value for record in merged(own)}
@@ -139,9 +157,12 @@ class Watched:
         watch = _Intercept(self.model, self.where, hook)
         if not watch.selected:
             raise _nothing_matched(watch, [])
+        _warn_of_unused_globs(watch, [])
         with watch.open():
             output = self.model(*args, **kwargs)
         watch.refuse_missed()
+        watch.refuse_unfinished(output)
+        watch.refuse_idle_hook()
         return output
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Where]:
@@ -173,7 +194,8 @@ def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[st
     Args:
         model: A module or a bound method, or a transform of one. Paths start at that module.
         where: A glob over the paths of modules and records, a module class, or a tuple, `om.All`
-            or `om.Not` of those. If it matches nothing, the call raises.
+            or `om.Not` of those. If it matches nothing, the call raises; if one of its globs
+            does, it warns. `"*.name"` also finds the record `name` of `model` itself.
 
     Examples:
         >>> model = nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
@@ -187,6 +209,8 @@ def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[st
 
 def intercept(model: Callable[P, R], where: Where, hook: Callable[..., Any]) -> Callable[P, R]:
     """A function that calls `model`, with `hook` in the place of each selected module's call.
+
+    It raises if the hook has no way to run, as when `model` returns a generator.
 
     Args:
         model: A module or a bound method, or a transform of one. Paths start at that module.

@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from types import MethodType
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 from objmod.core.base.errors import StructureError
@@ -13,7 +13,8 @@ from objmod.core.graphs.graph import flatten
 from objmod.core.graphs.running import source_of
 from objmod.core.graphs.where import Where, name_if_selected, paths_for
 from objmod.core.jax_internals.traces import current_trace
-from objmod.core.scopes.scope import Scope, local
+from objmod.core.modules.views import as_view
+from objmod.core.scopes.scope import Scope, local, read_listeners
 from objmod.core.scopes.tokens import note_read, unshared_traces
 from objmod.core.trees.methods import hooked
 from objmod.core.trees.tree import is_array, join, leaves_of
@@ -24,6 +25,7 @@ class _Watches(threading.local):
 
 
 watches = _Watches()
+_BY_THREAD = "was used only by another thread"
 
 
 def entry_point(model: Any) -> tuple[Any, Any]:
@@ -57,6 +59,16 @@ class Watch:
             self.paths.setdefault(id(source_of(flat.modules[node])), []).extend(paths)
         names = {n: name_if_selected(where, p, self.modules[n]) for n, p in self.paths.items()}
         self.selected = {number: name for number, name in names.items() if name is not None}
+        self.called: set[int] = set()  # of those selected
+        self.bypassed: dict[int, str] = {}  # how a selected module was used without being called
+        self._thread = threading.get_ident()
+
+    def known_as(self, module: Node) -> Node:
+        """The model's own module, if `module` stands in for one or is a block of one."""
+        module = source_of(module)
+        while id(module) not in self.modules and (view := as_view(module)) is not None:
+            module = source_of(view.source)
+        return module
 
     def on_call(self, path: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
@@ -107,10 +119,37 @@ class Watch:
         outer = watches.active
         try:
             watches.active = *outer, self
+            read_listeners.append(self._note_read)
             with hooked(self._hook), unshared_traces():
                 yield
         finally:
             watches.active = outer
+            with contextlib.suppress(ValueError):  # Ctrl-C may have come before it was added
+                read_listeners.remove(self._note_read)
+
+    def _note_read(self, module: Node) -> None:
+        if id(module) in self.selected and threading.get_ident() != self._thread:
+            self.bypassed[id(module)] = _BY_THREAD
+
+    def refuse_unfinished(self, output: Any) -> None:
+        """After the call: raise if the model's work is done later, or on another thread."""
+        for leaf in leaves_of(output):
+            is_suspended = isinstance(leaf, Generator | AsyncGenerator | Awaitable)
+            is_deferred = isinstance(leaf, Iterator | FunctionType) and bool(self.selected)
+            if is_suspended or (is_deferred and not self.called):
+                if isinstance(leaf, Coroutine):
+                    leaf.close()  # or Python would also warn that it was never awaited
+                raise StructureError(
+                    f"{self.what} ends when the call returns, but this one returned a "
+                    f"{type(leaf).__name__}, whose work comes later.\nWatch a method that does the "
+                    "work itself, such as one that returns list(self.generate(x))."
+                )
+        for number, how in [*self.bypassed.items()]:
+            if how == _BY_THREAD and number not in self.called:
+                raise StructureError(
+                    f"{self.what} cannot see {self.selected[number]!r}, which {how}.\n"
+                    "Call it on the thread of the watched call, or watch it on its own thread."
+                )
 
     def note_use(self) -> None:
         """Keep JAX from reusing a trace that is open, since that would skip the watch."""
@@ -122,15 +161,19 @@ class Watch:
     def _hook(self, method: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.note_use()
         if isinstance(module := method.__self__, Node):
-            source = source_of(module)
+            source = self.known_as(module)
             # Comparing functions leaves out other methods, and `super().__call__`.
             wanted = self._entry_function if source is self._root else _call_of(module)
             if method.__func__ is wanted:
                 if (path := self.selected.get(id(source))) is not None:
+                    self.called.add(id(source))
                     return self.on_call(path, call, args, kwargs)
                 if id(source) not in self.modules:
                     self.strangers.add((type(module), None))
                     self.on_copy(module, self.selected)
+            elif id(source) in self.selected:
+                name = getattr(method.__func__, "__name__", "")
+                self.bypassed.setdefault(id(source), f"was used only through its method {name}")
         return call(*args, **kwargs)
 
     def _scopes(self) -> Iterator[Scope]:

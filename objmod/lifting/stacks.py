@@ -22,8 +22,8 @@ from objmod.core.graphs.outlines import Difference, first_difference
 from objmod.core.scopes.scope import Scope, write_all
 from objmod.core.scopes.slots import Slot, SlotId, Write, slot_writes
 from objmod.core.trees.messages import describe, only_size
-from objmod.core.trees.tree import arrays_of, is_array, join
-from objmod.lifting.axes import Placements
+from objmod.core.trees.tree import arrays_of, is_array, join, leaves_of
+from objmod.lifting.axes import Axes, Placements
 from objmod.lifting.changes import Change, refuse_reshaping, reshapings, where
 from objmod.lifting.lift import Outcome
 from objmod.lifting.records import Steps
@@ -124,12 +124,21 @@ class Stacks:
     def _is_layer(self, scope: Scope, x: Any, change: Change) -> bool:
         (module, _, before), name, _ = change
         is_in_xs = any(module is each for each in self.flat.modules)
-        if not is_in_xs or type(self._axes) is int:
-            return is_in_xs
-        alias, placed = scope.aliases.get(id(module)), self._place(x)
-        inside = alias.stand_in if alias else module
-        if not alias and set(placed.of(flatten_unchecked(inside).slots)) == {None}:
+        alias = scope.aliases.get(id(module))
+        if not is_in_xs:
             return False
+        if type(self._axes) is int:
+            if not alias:
+                raise _undecided(scope, module, name)
+            return True
+        placed = self._place(x)
+        inside = alias.stand_in if alias else module
+        if not alias:
+            placements = set(placed.of(flatten_unchecked(inside).slots))
+            if placements == {None}:
+                return False
+            if not placements and self._may_share():
+                raise _undecided(scope, module, name)
         own = flatten_unchecked(inside, lambda m: m is not inside and scope.is_outside(m)).slots
         new = [slot for slot in own if slot.module is not inside or slot.field == name]
         old = [Slot(module, name, i) for i in range(len(arrays_of(before.get(name))))]
@@ -140,6 +149,11 @@ class Stacks:
                 "the layers share in a module of its own."
             )
         return True
+
+    def _may_share(self) -> bool:
+        """Whether some filter in `axes` gives `None`."""
+        filters = [entry for entry in leaves_of(self._axes) if isinstance(entry, Axes)]
+        return any(axis is None for entry in filters for _, axis in entry.rules)
 
     # After steps
 
@@ -191,6 +205,14 @@ class Stacks:
         writes = [(*field, value) for field, value in zip(fields, values, strict=False)]
         write_all(writes + slot_writes(zip(slots, values[len(fields) :], strict=True)))
         return ys
+
+
+def _undecided(scope: Scope, module: Node, name: str) -> StructureError:
+    return StructureError(
+        f"{where(scope, module, name)} was written in filter_scan, but its module has no arrays, "
+        "which would tell a stack of layers from one module for all steps.\nFor one module, reach "
+        "it by closure and not through xs. For layers, pass axes=om.Axes({...: 0})."
+    )
 
 
 def _refuse_unlike(blocks: Sequence[Flat], fields: Sequence[tuple[Node, str]]) -> None:

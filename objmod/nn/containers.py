@@ -1,5 +1,6 @@
 """Layers made of other layers."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
@@ -209,6 +210,8 @@ class Stack(om.Module, Generic[Block]):
     blocks: Block
     depth: int
     checkpoint: bool | Callable[..., Any]
+    # If the blocks were given one module without arrays, each must not fill it for itself.
+    _shares_module: bool = om.field(default=False, repr=False)
 
     def __init__(
         self,
@@ -224,16 +227,19 @@ class Stack(om.Module, Generic[Block]):
         check_sizes(self, depth=depth)
         _check_checkpoint(checkpoint)
         ranks: dict[str, int] = {}
+        inside: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
         def build_one(key: PRNGKeyArray) -> Any:
             block = build(key=key)
             check_callable(self, "the built block", block)
             ranks.update({path: array.ndim for path, array in om.state(block).items()})
+            inside.update(om.modules(block))
             return block
 
         self.blocks = om.filter_vmap(build_one)(jax.random.split(drawn(key), depth))
         self.depth = depth
         self.checkpoint = checkpoint
+        self._shares_module = any(inside.get(p) is m for p, m in om.modules(self.blocks))
         # A module that `build` only captured has no axis of blocks, and the scan would slice it.
         if shared := [path for path, x in om.state(self.blocks).items() if x.ndim == ranks[path]]:
             fix = "Pass a module that the blocks share to each call instead: stack(x, module)."
@@ -263,6 +269,7 @@ class Stack(om.Module, Generic[Block]):
         stack.blocks = stack_members(blocks, "Stack.of", may_repeat=False)
         stack.depth = len(blocks)
         stack.checkpoint = checkpoint
+        stack._shares_module = len(om.modules(blocks)) < len(blocks) * len(om.modules(stack.blocks))
         return stack
 
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
@@ -279,7 +286,8 @@ class Stack(om.Module, Generic[Block]):
             policy = checkpoint if callable(checkpoint) else None
             # The loop already keeps XLA from merging the recomputation with the forward pass.
             body = om.filter_checkpoint(step, policy=policy, prevent_cse=False)
-        y, held = om.filter_scan(body, x, self.blocks, self.depth)
+        axes = 0 if self._shares_module else om.Axes({...: 0})
+        y, held = om.filter_scan(body, x, self.blocks, self.depth, axes=axes)
         write_held_back(_caches(self.blocks), held)
         return y
 

@@ -181,7 +181,8 @@ def filter_scan(
     Writes to captured and carried modules pass from step to step. The first step may also change
     their structure, for instance to make a parameter; later steps must keep structure, shapes and
     dtypes. Modules in `xs` are stacked layers: each step gets one slice, and its writes, new
-    arrays included, are stacked back.
+    arrays included, are stacked back. A module there that has no arrays may be written only if
+    `axes` says that it is a layer.
 
     Args:
         fn: Takes `(carry, x)` and returns `(carry, y)`. The `y`s are stacked.

@@ -13,7 +13,7 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from tests.inspecting.models import KEY, Runner, Scale, X, assert_close, stack_of
+from tests.inspecting.models import KEY, Gain, Runner, Scale, X, assert_close, stack_of
 
 
 def captured(run, *args, where="layer"):
@@ -336,6 +336,19 @@ def test_a_neural_ode_records_its_stats():
     model = nn.NeuralODE(lambda y, t: -y)
     (_, stats), seen = om.capture(model, "stats")(X, stats=True)
     assert seen["stats"].ok and seen["stats"].steps == stats.steps > 0
+
+
+def test_a_glob_over_records_finds_the_roots_own():
+    class Outer(Gain):
+        inner: Gain
+
+        def __call__(self, x):
+            return self.inner(super().__call__(x))
+
+    model = Outer(2.0, Gain(3.0))
+    assert_close(om.capture(model, "*.input")(X)[1], {"input": X, "inner.input": 2 * X})
+    assert_close(om.capture(model.inner, "*.input")(X)[1], {"input": X})
+    assert list(om.capture(model, om.Not(("*.input", "")))(X)[1]) == ["inner"]
 
 
 def test_bad_input():

@@ -1,5 +1,7 @@
 """`om.intercept`, and what it and `om.capture` do about JAX's own transforms."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from tests.inspecting.models import Gain, Runner, Scale, X, assert_close, stack_of
+from tests.inspecting.models import KEY, Gain, Runner, Scale, X, assert_close, stack_of
 
 
 def negate(path, call, x):
@@ -177,3 +179,58 @@ def test_a_layer_inside_a_weight_norm_is_seen_though_a_copy_runs():
     model.scale *= 2
     y, seen = om.filter_jit(om.capture(om.intercept(model, nn.Linear, negate), nn.Linear))(X)
     assert_close((y, seen), (-2 * model.layer(X), {"layer": -2 * model.layer(X)}))
+
+
+class Later(om.Module):
+    layer: Gain
+
+    def generator(self, x):
+        yield self.layer(x)
+
+    async def coroutine(self, x):
+        return self.layer(x)
+
+    def iterator(self, x):
+        return {"rows": map(self.layer, [x])}
+
+    def closure(self, x):
+        return lambda: self.layer(x)
+
+    def thread(self, x):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(self.layer, x).result()
+
+
+@pytest.mark.parametrize("method", ["generator", "coroutine", "iterator", "closure", "thread"])
+def test_work_that_is_done_later_or_elsewhere_raises(method):
+    run = getattr(Later(Gain(2.0)), method)
+    phrase = "another thread" if method == "thread" else "comes later"
+    for watched in om.intercept(run, "layer", negate), om.capture(run, "layer"):
+        with pytest.raises(om.StructureError, match=phrase):
+            watched(X)
+
+
+def test_a_hook_with_no_call_to_replace_raises_but_a_module_may_be_skipped():
+    head = Runner(nn.Embedding(2, 3, key=KEY), lambda table, x: table.attend(x))
+    with pytest.raises(om.StructureError, match="only through its method attend"):
+        om.intercept(head, "layer", negate)(X)
+    with pytest.raises(om.StructureError, match="'layer' has no __call__"):
+        om.intercept(Runner(om.Shared(2.0), lambda w, x: w.value * x), "layer", negate)(X)
+    assert_close(om.intercept(Runner(Gain(2.0), lambda _, x: x), "layer", negate)(X), X)
+
+
+@pytest.mark.parametrize("where", [("layer", "layre"), om.All("layer", om.Not("layre"))])
+def test_a_glob_that_matches_nothing_warns(where):
+    model = Runner(Gain(2.0), lambda layer, x: layer(x))
+    for watched in om.intercept(model, where, negate), om.capture(model, where):
+        with pytest.warns(UserWarning, match="'layre' matches nothing") as caught:
+            watched(X)
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_python_loop_over_a_stack_is_watched_as_its_scan_is():
+    model = Runner(stack_of([2.0, 3.0]), lambda stack, x: stack[1](stack[0](x)))
+    _, seen = om.capture(om.intercept(model, "layer.blocks", negate), ("*.blocks", "*.input"))(X)
+    outputs, inputs = jnp.stack([-2 * X, 6 * X]), jnp.stack([X, -2 * X])
+    assert_close(seen, {"layer.blocks": outputs, "layer.blocks.input": inputs})
+    assert model.layer.blocks.calls.tolist() == [1, 1]

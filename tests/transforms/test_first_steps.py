@@ -278,7 +278,8 @@ def test_layers_that_each_grow_alike_get_stacked_arrays(reverse, shared_grows):
 
     layers, singles = om.filter_vmap(build)(keys(3)), [build(each) for each in keys(3)]
     ours, eager = Grower(key(5)), Grower(key(5))
-    found = om.filter_scan(lambda h, m: step(h, m, ours), f32(1), layers, reverse=reverse)
+    options = {"reverse": reverse, "axes": om.Axes({...: 0})}
+    found = om.filter_scan(lambda h, m: step(h, m, ours), f32(1), layers, **options)
     expected = in_python(lambda h, i: step(h, singles[i], eager), f32(1), range(3), reverse)
     assert_same((found, layers, ours), (expected, stacked(singles), eager))
 
@@ -305,6 +306,34 @@ def test_layers_that_grow_unlike_raise():
 
     with refused(om.StructureError, "Pair.right", "cannot be stacked", keeps=[layers, box]):
         om.filter_scan(step, None, layers)
+
+
+@pytest.mark.parametrize("axes", [0, om.Axes({Box: None, ...: 0})], ids=["default", "filters"])
+def test_a_module_without_arrays_is_not_taken_for_a_layer(axes):
+    def step(_, layer):
+        layer.right.value += 1
+        return None, None
+
+    count = Box(0)
+    layers = om.filter_vmap(lambda w: Pair(w, count))(f32([1, 2]))
+    with refused(om.StructureError, "Box.value", "by closure", "axes=", keeps=layers):
+        om.filter_scan(step, None, layers, axes=axes)
+
+
+class Remembers(Pair):
+    def __call__(self, x):
+        if self.right.value is None:
+            self.right.value = x
+        return self.left * x + self.right.value
+
+
+def test_the_blocks_of_a_stack_fill_their_own_empty_modules_and_no_shared_one():
+    stack, box = nn.Stack(lambda key: Remembers(f32(2), Box()), 2, key=key()), Box()
+    assert stack(f32(1)) == 9 and stack.blocks.right.value.tolist() == [1, 3]
+    built = nn.Stack(lambda key: Remembers(f32(2), box), 2, key=key())
+    for stack in built, nn.Stack.of([Remembers(f32(2), box), Remembers(f32(2), box)]):
+        with refused(om.StructureError, "Box.value", keeps=stack):
+            stack(f32(1))
 
 
 def test_one_layer_cannot_be_kept():

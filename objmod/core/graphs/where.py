@@ -1,6 +1,7 @@
 """A `where` selects modules and records by path or class, as a filter selects arrays."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from types import EllipsisType, UnionType
 from typing import Any, TypeAlias
@@ -8,9 +9,10 @@ from typing import Any, TypeAlias
 from objmod.core.base.errors import BadTypeError
 from objmod.core.base.kinds import is_kind
 from objmod.core.base.node import Node
+from objmod.core.base.origins import caller
 from objmod.core.graphs.filters import All, Not
 from objmod.core.graphs.layout import Layout
-from objmod.core.trees.messages import describe
+from objmod.core.trees.messages import describe, nothing_matched
 
 Where: TypeAlias = "str | type | UnionType | EllipsisType | All | Not | tuple[Where, ...]"
 
@@ -40,7 +42,9 @@ def name_if_selected(where: Any, paths: Sequence[str], module: Node | None) -> s
 
 def _matches(where: Any, paths: Sequence[str], module: Node | None) -> bool:
     if isinstance(where, str):
-        return any(fnmatchcase(path, where) for path in paths)
+        # For records, `*.loss` also finds the root's own `loss`.
+        globs = [where, where.removeprefix("*.")] if module is None else [where]
+        return any(fnmatchcase(path, glob) for path in paths for glob in globs)
     if isinstance(where, Not):
         return not _matches(where.filter, paths, module)
     if isinstance(where, tuple | All):
@@ -54,3 +58,16 @@ def paths_for(where: Any, layout: Layout) -> dict[int, list[str]]:
     if any(isinstance(part, str) for part in parts_of(where)):
         return layout.all_module_paths
     return {node: [path] for node, path in layout.module_paths.items()}
+
+
+def warn_of_unused_globs(
+    what: str, where: Any, modules: Iterable[str], records: Sequence[str] = ()
+) -> None:
+    """Warn of each glob in `where` that matches none of the paths of `modules` and `records`."""
+    modules = [*modules]
+    for glob in dict.fromkeys(part for part in parts_of(where) if isinstance(part, str)):
+        if not any(fnmatchcase(path, glob) for path in modules) and not _matches(
+            glob, records, None
+        ):
+            message = str(nothing_matched(what, glob, [*records, *filter(None, modules)]))
+            warnings.warn_explicit(message, UserWarning, *caller())
