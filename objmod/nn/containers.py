@@ -63,7 +63,7 @@ class Sequential(om.Module):
         4
     """
 
-    layers: list[Callable[..., Any]]
+    layers: list[Any]
 
     def __init__(self, *layers: Any):
         self._hold(_unstacked([*layers]))

@@ -1,7 +1,7 @@
 """Taking arrays out of objects, and putting them back."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, overload
 
 import jax
 import jax.core
@@ -30,7 +30,14 @@ def survey_to_copy(obj: Any) -> Flat:
     return flat
 
 
-def split(obj: Any, *filters: Filter) -> tuple[GraphDef, *tuple[State, ...]]:
+# mypy can unpack only a tuple whose length it knows.
+@overload
+def split(obj: Any, filter: Filter = ..., /) -> tuple[GraphDef, State]: ...
+@overload
+def split(obj: Any, first: Filter, second: Filter, /) -> tuple[GraphDef, State, State]: ...
+@overload
+def split(obj: Any, *filters: Filter) -> tuple[Any, ...]: ...
+def split(obj: Any, *filters: Filter) -> tuple[Any, ...]:
     """Separate `obj` into its structure and one state for each filter.
 
     Each array goes to the first filter that matches it; one that none matches raises. With no
