@@ -62,10 +62,12 @@ def drawn(key: KeySource) -> PRNGKeyArray:
 
 def _seeded(key: Any) -> Any:
     """The key for an integer; anything else as it is."""
-    if type(key) is int and not -(2**63) <= key < 2**63:
-        raise BadValueError(f"The seed {key} does not fit 64 bits.\nPass seed % 2**32.")
-    is_one_integer = is_array(key) and not np.ndim(key) and jnp.issubdtype(key.dtype, jnp.integer)
-    is_seed = type(key) is int or isinstance(key, np.integer) or is_one_integer
+    if isinstance(key, int) and not isinstance(key, bool):
+        if not -(2**63) <= key < 2**63:
+            raise BadValueError(f"The seed {key} does not fit 64 bits.\nPass seed % 2**32.")
+        return jax.random.key(key)
+    is_scalar = getattr(key, "shape", None) == ()
+    is_seed = is_scalar and jnp.issubdtype(getattr(key, "dtype", object), jnp.integer)
     return jax.random.key(key) if is_seed else key
 
 
