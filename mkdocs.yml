@@ -18,6 +18,7 @@ nav:
       - randomness.md
       - layers.md
       - training.md
+      - replicas.md
       - inspecting.md
       - debugging.md
       - neural-odes.md

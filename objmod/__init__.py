@@ -16,8 +16,10 @@ from objmod.core.base.kinds import Buffer, Frozen, Kind, OptState, Param, RngSta
 from objmod.core.base.pickling import publish
 from objmod.core.graphs.filters import All, Not
 from objmod.core.graphs.graph import GraphDef
+from objmod.core.modules.blending import blend
 from objmod.core.modules.fields import buffer, field
 from objmod.core.modules.module import Module
+from objmod.core.modules.populations import put, stack, take
 from objmod.core.modules.rng import Rng
 from objmod.core.modules.shared import Shared
 from objmod.core.modules.state import clone, merge, split, state, update
@@ -85,6 +87,7 @@ __all__ = [
     "StaleWarning",
     "StructureError",
     "annotate",
+    "blend",
     "buffer",
     "capture",
     "cast",
@@ -123,13 +126,16 @@ __all__ = [
     "modules",
     "nn",
     "pure",
+    "put",
     "record",
     "replace",
     "save",
     "shard",
     "split",
+    "stack",
     "state",
     "summary",
+    "take",
     "unfreeze",
     "update",
 ]
