@@ -14,6 +14,7 @@ from objmod.nn.convolution import (
     ConvTranspose2d,
     ConvTranspose3d,
 )
+from objmod.nn.decoding import decoding
 from objmod.nn.dropout import Dropout
 from objmod.nn.embedding import Embedding, RotaryEmbedding
 from objmod.nn.lazy import Lazy
@@ -104,6 +105,7 @@ __all__ = [
     "Upsample",
     "WeightNorm",
     "add_lora",
+    "decoding",
     "merge_lora",
 ]
 

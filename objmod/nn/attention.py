@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Real
 import objmod as om
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.inspecting.capturing import is_recorded, record
-from objmod.nn.cache import KeyValueCache, has_room
+from objmod.nn.cache import KeyValueCache, MemoryCache, TokenCache, check_length, has_room, recalled
 from objmod.nn.checks import (
     check_callable,
     check_divides,
@@ -22,6 +22,7 @@ from objmod.nn.checks import (
     check_sizes,
     checked_input,
     checked_mask,
+    checked_number,
     describe,
     is_integer,
     mismatch,
@@ -51,6 +52,7 @@ class MultiheadAttention(om.Module):
         kdim: The number of features of the keys; by default `embed_dim`.
         vdim: That of the values; by default `kdim`.
         rotary: A `RotaryEmbedding`, applied to the heads of the queries and keys.
+        scale: What the logits are multiplied by; by default `head_dim ** -0.5`.
         window: Let a query see only the keys up to `(before, after)` positions from its own; one
             integer stands for both. It is JAX's `local_window_size`.
         implementation: `"xla"` or `"cudnn"`, for `jax.nn.dot_product_attention`.
@@ -61,7 +63,7 @@ class MultiheadAttention(om.Module):
         key: The key for the initializers.
 
     Attributes:
-        cache: The `KeyValueCache` that `init_cache` made, or `None`. Assign `None` to drop it.
+        cache: The `KeyValueCache` that `nn.decoding` or `init_cache` made, or `None`.
 
     Examples:
         >>> attention = nn.MultiheadAttention(8, num_heads=2, key=jax.random.key(0))
@@ -82,6 +84,7 @@ class MultiheadAttention(om.Module):
     # These are private, as a subclass may have its own `window`.
     _window: tuple[int, int] | None = om.field(default=None, repr=False)
     _implementation: Implementation | None = om.field(default=None, repr=False)
+    _scale: float | None = om.field(default=None, repr=False)
 
     def __init__(
         self,
@@ -94,6 +97,7 @@ class MultiheadAttention(om.Module):
         kdim: int | None = None,
         vdim: int | None = None,
         rotary: Callable[..., Any] | None = None,
+        scale: float | None = None,
         window: int | Sequence[int] | None = None,
         implementation: Implementation | None = None,
         use_bias: bool = True,
@@ -130,6 +134,16 @@ class MultiheadAttention(om.Module):
         self.head_dim = head_dim
         self._window = self._checked_window(window)
         self._implementation = self._checked_implementation(implementation)
+        self._scale = self._checked_scale(scale)
+
+    @property
+    def scale(self) -> float | None:
+        """What the logits are multiplied by, or `None` for the default. It can be assigned."""
+        return self._scale
+
+    @scale.setter
+    def scale(self, scale: float | None) -> None:
+        self._scale = self._checked_scale(scale)
 
     @property
     def window(self) -> tuple[int, int] | None:
@@ -149,6 +163,9 @@ class MultiheadAttention(om.Module):
     def implementation(self, implementation: Implementation | None) -> None:
         self._implementation = self._checked_implementation(implementation)
 
+    def _checked_scale(self, scale: Any) -> float | None:
+        return None if scale is None else checked_number(self, "scale", scale)
+
     def _checked_window(self, window: Any) -> tuple[int, int] | None:
         if window is None:
             return None
@@ -166,7 +183,10 @@ class MultiheadAttention(om.Module):
     def init_cache(
         self, max_length: int, batch_shape: Sequence[int] = (), *, dtype: DTypeLike | None = None
     ) -> None:
-        """Start decoding: each later call adds its keys and values to `cache`, and sees them all.
+        """Give this layer a plain cache for self-attention, until `None` is assigned to `cache`.
+
+        Each later call adds its keys and values to it, and sees them all. Unlike that of
+        `nn.decoding`, it remembers no `key_mask`.
 
         Args:
             max_length: The number of positions to make room for. More is an error.
@@ -230,7 +250,7 @@ class MultiheadAttention(om.Module):
     ) -> Float[Array, "*batch queries embed_dim"]:
         """Attend from `query` to `key` and `value`. A query that may see no key gathers zeros.
 
-        With a cache, `keys` in the shapes below is its `max_length`.
+        For self-attention with a cache, `keys` in the shapes below is its `max_length`.
 
         Args:
             query: `(*batch, queries, embed_dim)`.
@@ -238,8 +258,10 @@ class MultiheadAttention(om.Module):
             value: `(*batch, keys, vdim)`; by default `key`.
             mask: True where a query may see a key: `(queries, keys)`, `(*batch, queries, keys)` or
                 `(*batch, heads, queries, keys)`. Any axis may have size 1.
-            key_mask: `(*batch, keys)`, false where a key is padding.
-            bias: Added to the logits; shaped like `mask`.
+            key_mask: `(*batch, keys)`, false where a key is padding. Within `nn.decoding`,
+                self-attention takes that of the new tokens alone: `(*batch, queries)`.
+            bias: Added to the logits; shaped like `mask`. One for each head that all examples
+                share is `(1, heads, queries, keys)`.
             is_causal: Let no query see a later key.
             positions: For `rotary`, if the queries and keys do not simply count up from 0, or
                 from the cache's length: `(queries,)` or `(*batch, queries)`.
@@ -252,43 +274,55 @@ class MultiheadAttention(om.Module):
         if kernel == "cudnn" and dropout is not None:
             fix = 'jax.nn.dot_product_attention has none. Use "xla", or call eval().'
             raise mismatch(self, 'no dropout with implementation="cudnn"', describe(dropout), fix)
-        cache = self.cache
-        q, k, v = self._heads(query, key, value)
+        is_cross = key is not None and key is not query
+        query, key, value = self._checked_inputs(query, key, value)
+        cache = self._checked_cache(query.shape[:-2], is_cross)
+        is_appended = cache is not None and not is_cross
+        q = self._heads(self.q_proj(query))
         *batch, queries, heads, _ = q.shape
-        keys = k.shape[-3] if cache is None else cache.max_length
-        start = 0 if cache is None else cache.length
-        if self.rotary is not None:
-            query_places, key_places = (start + jnp.arange(x.shape[-3]) for x in (q, k))
-            q = self.rotary(q, query_places if positions is None else positions)
-            k = self.rotary(k, key_places if positions is None else positions)
-        elif positions is not None:
-            raise mismatch(self, "no positions, since it has no rotary", describe(positions))
-
-        masks = []
-        if mask is not None:
-            mask = checked_mask(self, mask, "mask")
-            masks.append(self._per_head("a mask", mask, (*batch, heads, queries, keys)))
+        keys = key.shape[-2] if cache is None or is_cross else cache.max_length
         if key_mask is not None:
             key_mask = checked_mask(self, key_mask, "key_mask")
-            check_shape(self, "a key_mask", key_mask, (*batch, keys))
-            masks.append(key_mask[..., None, None, :])
-        if bias is not None:
-            bias = checked_input(self, bias, name="bias")
-            if not jnp.issubdtype(bias.dtype, jnp.floating):
-                raise mismatch(self, "a floating bias", describe(bias), "Pass booleans as `mask`.")
-            bias = self._per_head("a bias", bias, (*batch, heads, queries, keys))
+            is_of_new = is_appended and isinstance(cache, TokenCache)
+            check_shape(self, "a key_mask", key_mask, (*batch, queries if is_of_new else keys))
+        masks, bias = self._mask_and_bias(mask, bias, (*batch, heads, queries, keys), is_appended)
 
-        reach = Reach(is_causal, span, None if cache is None else start)
-        is_shown = is_recorded(self, "weights")
-        show = functools.partial(record, self, "weights") if is_shown else None
-        gather = functools.partial(
-            attend, q, bias=bias, reach=reach, dropout=dropout, implementation=kernel, show=show
-        )
-        if cache is None:
-            gathered = gather(cast(k, q.dtype), cast(v, q.dtype), masks=masks)
+        def project() -> tuple[Array, Array]:
+            return self._heads(self.k_proj(key)), self._heads(self.v_proj(value))
+
+        is_sound: Any = True
+        if cache is not None and is_cross:
+            cache, is_sound = recalled(self, key, value, key_mask, project)
+            k, v = cache.keys, cache.values
+            key_mask = cache.is_real if key_mask is None else key_mask
         else:
+            k, v = project()
+        reach = Reach(is_causal, span, None if cache is None else cache.length)
+        if isinstance(cache, TokenCache):
+            new = jnp.ones((*batch, queries), bool) if key_mask is None else key_mask
+            key_mask = cache.is_real_after(new)
+            if span is not None:
+                reach = reach._replace(places=key_mask.cumsum(-1))
+            if self.rotary is not None and positions is None:
+                positions = cache.places_of(new)
+        q, k = self._rotated(q, k, positions, reach.start, is_appended)
+        if key_mask is not None:
+            masks.append(key_mask[..., None, None, :])
+
+        is_shown = is_recorded(self, "weights")
+        gather = functools.partial(
+            attend,
+            q,
+            bias=bias,
+            reach=reach,
+            scale=self._scale,
+            dropout=dropout,
+            implementation=kernel,
+            show=functools.partial(record, self, "weights") if is_shown else None,
+        )
+        if cache is not None and not is_cross:
             before = cache.keys, cache.values, cache.length
-            fits = has_room(cache, queries)
+            is_sound = has_room(cache, queries)
             cache.append(k, v)
             k, v = (sharded_like(cast(x, q.dtype), k) for x in (cache.keys, cache.values))
             try:
@@ -296,15 +330,18 @@ class MultiheadAttention(om.Module):
             except Exception:  # such as JAX's refusal of a kernel that this machine lacks
                 cache.keys, cache.values, cache.length = before
                 raise
-            if isinstance(fits, jax.core.Tracer):  # an exported program cannot raise
-                gathered = jnp.where(fits, gathered, jnp.nan)
+        else:
+            gathered = gather(cast(k, q.dtype), cast(v, q.dtype), masks=masks)
+        if isinstance(cache, TokenCache) and key_mask is not None:
+            cache.is_real = key_mask
+        elif isinstance(cache, MemoryCache):
+            cache.length += queries
+            self.cache = cache
+        if isinstance(is_sound, jax.core.Tracer):  # not every compiled program can raise
+            gathered = jnp.where(is_sound, gathered, jnp.nan)
         return self.out_proj(gathered.reshape(*batch, queries, heads * self.head_dim))
 
-    def _heads(self, query: Any, key: Any, value: Any) -> list[Float[Array, "..."]]:
-        """The checked and projected inputs, each as `(*batch, length, heads, head_dim)`."""
-        if self.cache is not None and key is not None and key is not query:
-            fix = "Each call would store them again. Give cross-attention no cache."
-            raise mismatch(self, "self-attention, since it has a cache", "other keys", fix)
+    def _checked_inputs(self, query: Any, key: Any, value: Any) -> tuple[Array, Array, Array]:
         key = query if key is None else key
         value = key if value is None else value
         embed_dim, kdim, vdim = self.input_sizes
@@ -313,13 +350,59 @@ class MultiheadAttention(om.Module):
         value = checked_input(self, value, "keys", vdim, name="a value")
         check_shape(self, "a key", key, query.shape[:-2] + key.shape[-2:])
         check_shape(self, "a value", value, (*key.shape[:-1], vdim))
-        if self.cache is not None and self.cache.keys.shape[:-3] != query.shape[:-2]:
-            expected = f"the batch shape of its cache, {self.cache.keys.shape[:-3]}"
-            fix = "Pass batch_shape to init_cache."
-            raise mismatch(self, expected, query.shape[:-2], fix)
-        projected = self.q_proj(query), self.k_proj(key), self.v_proj(value)
-        size = self.head_dim
-        return [x.reshape(*x.shape[:-1], x.shape[-1] // size, size) for x in projected]
+        return query, key, value
+
+    def _checked_cache(self, batch: tuple[int, ...], is_cross: bool) -> Any:
+        if (cache := self.cache) is None:
+            return None
+        if is_cross and not isinstance(cache, TokenCache | MemoryCache):
+            fix = "Each call would store them again. Use nn.decoding, which caches a memory."
+            raise mismatch(self, "self-attention, since it has a cache", "other keys", fix)
+        if not is_cross and isinstance(cache, MemoryCache):
+            fix = "One cache cannot serve both. Give self-attention a layer of its own."
+            raise mismatch(self, "the memory that it has cached", "no key", fix)
+        check_length(cache)
+        if cache.keys.shape[:-3] != batch:
+            expected = f"the batch shape of its cache, {cache.keys.shape[:-3]}"
+            raise mismatch(self, expected, batch, "Pass batch_shape to nn.decoding or init_cache.")
+        return cache
+
+    def _heads(self, x: Float[Array, "*axes features"]) -> Float[Array, "*axes heads head_dim"]:
+        return x.reshape(*x.shape[:-1], x.shape[-1] // self.head_dim, self.head_dim)
+
+    def _rotated(
+        self, q: Array, k: Array, positions: Any, start: Any, is_appended: bool
+    ) -> tuple[Array, Array]:
+        if self.rotary is None:
+            if positions is not None:
+                raise mismatch(self, "no positions, since it has no rotary", describe(positions))
+            return q, k
+        if positions is not None:
+            return self.rotary(q, positions), self.rotary(k, positions)
+        places = jnp.arange(q.shape[-3]) + (0 if start is None else start)
+        key_places = places if is_appended else jnp.arange(k.shape[-3])
+        return self.rotary(q, places), self.rotary(k, key_places)
+
+    def _mask_and_bias(
+        self, mask: Any, bias: Any, shape: tuple[int, ...], is_appended: bool
+    ) -> tuple[list[Array], Array | None]:
+        """Each with an axis of heads, and the mask in a list that may be empty."""
+        masks = []
+        if mask is not None:
+            masks.append(self._per_head("a mask", checked_mask(self, mask, "mask"), shape))
+        if bias is None:
+            return masks, None
+        bias = checked_input(self, bias, name="bias")
+        if not jnp.issubdtype(bias.dtype, jnp.floating):
+            raise mismatch(self, "a floating bias", describe(bias), "Pass booleans as `mask`.")
+        heads, _, keys = shape[-3:]
+        if 3 <= bias.ndim == len(shape) - 1 and bias.shape[-3] == heads != 1:
+            fix = "For a bias of each head pass bias[None]; for one of each example, bias[:, None]."
+            raise mismatch(self, "a bias whose heads cannot be taken for a batch", bias.shape, fix)
+        if is_appended and bias.shape[-1:] == (1,) and keys != 1:
+            expected = f"a bias for all {keys} positions of its cache"
+            raise mismatch(self, expected, bias.shape, "The queries start at cache.length.")
+        return masks, self._per_head("a bias", bias, shape)
 
     def _per_head(self, name: str, array: Array, shape: tuple[int, ...]) -> Array:
         """`array` with an axis of heads. Its rank tells, so a batch axis is never taken for one."""

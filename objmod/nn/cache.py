@@ -1,6 +1,6 @@
 """The keys and values that attention keeps between the steps of decoding."""
 
-import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,18 +10,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 import objmod as om
-from objmod.core.jax_internals.exporting import unless_exported
-from objmod.nn.appends import appended
-from objmod.nn.checks import check_shape, check_unstacked, mismatch
+from objmod.core.base.pickling import pickled_as
+from objmod.nn.appends import appended, start_for, written
+from objmod.nn.checks import check_shape, describe, mismatch
 from objmod.nn.meshes import sharded_like
-from objmod.nn.parameters import cast
+from objmod.nn.overruns import overrun
+from objmod.nn.parameters import cast, widened
 from objmod.nn.sizes import is_surely_less, is_symbolic
-
-_FIX = "Call init_cache with a larger max_length, or start again with `cache.length = 0`."
 
 
 class KeyValueCache(om.Module):
-    """What `MultiheadAttention.init_cache` makes: plain buffers, which any transform can carry.
+    """What `nn.decoding` and `init_cache` make: plain buffers, which any transform can carry.
 
     Args:
         keys: The keys so far, after any rotation, and then room for more.
@@ -67,20 +66,17 @@ class KeyValueCache(om.Module):
             keys: The keys of the new positions.
             values: Their values.
         """
-        check_unstacked(self, self.length, 0)
+        check_length(self)
         new, start = keys.shape[-3], self.length
         for name, array in ("keys", keys), ("values", values):
             check_shape(self, name, array, (*self.keys.shape[:-3], new, *self.keys.shape[-2:]))
         # XLA would move an update that overruns back inside, over earlier positions.
-        is_sized = not is_symbolic(new, self.max_length)
-        if not isinstance(start, jax.core.Tracer) and is_sized:
-            _refuse_overrun(np.asarray(start), new, self.max_length)
-        elif is_surely_less(self.max_length, new):
-            raise mismatch(self, f"at most {self.max_length} positions", new, _FIX)
-        else:
-            if is_sized:
-                start = _checked_at_run_time(start, new, self.max_length)
-            keys, values = (jnp.where(has_room(self, new), x, jnp.nan) for x in (keys, values))
+        if isinstance(start, jax.core.Tracer) and is_surely_less(self.max_length, new):
+            raise overrun(self.max_length, new)
+        if not is_symbolic(new, self.max_length):
+            start = start_for(self, new)
+        if isinstance(fits := has_room(self, new), jax.core.Tracer):
+            keys, values = (jnp.where(fits, x, jnp.nan) for x in (keys, values))
         self.keys, self.values = (
             appended(old, sharded_like(cast(rows, old.dtype), old), start)
             for old, rows in ((self.keys, keys), (self.values, values))
@@ -92,29 +88,77 @@ def has_room(cache: KeyValueCache, new: Any) -> Bool[Array, ""]:
     return (cache.length >= 0) & (cache.length <= cache.max_length - new)
 
 
-def _refuse_overrun(start: np.ndarray, new: int, max_length: int) -> np.ndarray:
-    if not 0 <= start <= max_length - new:
-        raise mismatch(
-            "KeyValueCache", f"at most {max_length} positions", f"{new} after {start}", _FIX
+def check_length(cache: KeyValueCache) -> None:
+    if cache.length.ndim:
+        fix = (
+            "Pad the shorter sequences, and pass their key_mask within nn.decoding.\n"
+            "Call stacked layers under om.filter_vmap or om.filter_scan."
         )
-    return start
+        raise mismatch("KeyValueCache", "one length for all rows", describe(cache.length), fix)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _checked_at_run_time(start: Int[Array, ""], new: int, max_length: int) -> Int[Array, ""]:
-    return unless_exported(functools.partial(_checked_on_host, new, max_length), start)
+@pickled_as("TokenCache")
+class TokenCache(KeyValueCache):
+    """What self-attention has within `nn.decoding`. It also knows which tokens are padding."""
+
+    is_real: Bool[Array, "*batch max_length"] = om.buffer()
+
+    @classmethod
+    def of(cls, cache: KeyValueCache) -> "TokenCache":
+        return cls(cache.keys, cache.values, cache.length, jnp.ones(cache.keys.shape[:-2], bool))
+
+    def is_real_after(self, new: Bool[Array, "*batch new"]) -> Bool[Array, "*batch max_length"]:
+        """What `is_real` will be once tokens with the mask `new` are appended."""
+        if is_surely_less(self.max_length, new.shape[-1]):
+            raise overrun(self.max_length, new.shape[-1])
+        old, rows = (x[..., None, None] for x in (self.is_real, sharded_like(new, self.is_real)))
+        return written(old, rows, self.length)[..., 0, 0]
+
+    def places_of(self, new: Bool[Array, "*batch new"]) -> Int[Array, "*batch new"]:
+        """For each of the tokens to come, the number of real ones before it."""
+        so_far = (self.is_real & (jnp.arange(self.max_length) < self.length)).sum(-1, keepdims=True)
+        return so_far + new.cumsum(-1) - new
 
 
-def _checked_on_host(new: int, max_length: int, start: Int[Array, ""]) -> Int[Array, ""]:
-    """`start`, by way of the host only if it overruns. `eqx.error_if` would leak a tracer."""
+@pickled_as("MemoryCache")
+class MemoryCache(KeyValueCache):
+    """What cross-attention has within `nn.decoding`: its memory, projected.
 
-    def on_host() -> Int[Array, ""]:
-        result = jax.pure_callback(
-            lambda start: _refuse_overrun(np.asarray(start), new, max_length),
-            jax.ShapeDtypeStruct((), start.dtype),
-            start,
-            vmap_method="sequential",
-        )
-        return jnp.minimum(start, result)  # both branches must vary over the same mesh axes
+    Here `length` counts the queries so far.
+    """
 
-    return jax.lax.cond((start < 0) | (start > max_length - new), on_host, lambda: start)
+    is_real: Bool[Array, "*batch keys"] | None = om.buffer()
+    sketch: Float[Array, "*batch keys 2"] = om.buffer()
+
+
+def recalled(
+    layer: Any, key: Array, value: Array, key_mask: Any, project: Callable[[], Any]
+) -> tuple[MemoryCache, Bool[Array, ""]]:
+    """The cache of `layer` for this memory, and whether the call agrees with the earlier ones.
+
+    If it is known now that it does not, this raises.
+    """
+    cache = layer.cache
+    sketch, tolerance = (jnp.stack(x, -1) for x in zip(_sketch(key), _sketch(value), strict=True))
+    if not isinstance(cache, MemoryCache):
+        agrees = cache.length == 0
+        keys, values = project()
+        cache = MemoryCache(keys, values, cache.length, key_mask, sketch)
+    elif agrees := sketch.shape == cache.sketch.shape:
+        agrees = jnp.isclose(sketch, cache.sketch, 0, tolerance, equal_nan=True).all()
+    if not isinstance(agrees, jax.core.Tracer) and not agrees:
+        fix = "For another memory, open another nn.decoding. For self-attention, pass no key."
+        raise mismatch(layer, "the same memory on each call of nn.decoding", "another", fix)
+    return cache, jnp.asarray(agrees)
+
+
+def _sketch(memory: Float[Array, "*batch keys features"]) -> tuple[Array, Array]:
+    """A random projection of each position, and how far rounding alone could move it.
+
+    It tells memories apart without a copy of the memory for every layer.
+    """
+    wide = jax.lax.stop_gradient(widened(memory))
+    direction = np.random.default_rng(0).normal(size=wide.shape[-1]).astype(wide.dtype)
+    is_float = jnp.issubdtype(memory.dtype, jnp.floating)
+    error = float(jnp.finfo(memory.dtype if is_float else wide.dtype).eps) ** 0.5
+    return (wide * direction).sum(-1), error * jnp.linalg.norm(wide, axis=-1)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 import objmod as om
 from objmod.core.base.pickling import pickled_as
 from objmod.core.scopes.scope import write_all
+from objmod.core.scopes.settings import note_assignment
 from objmod.nn.checks import check_unstacked, checked_number, describe, mismatch
 from objmod.nn.parameters import floating, held
 
@@ -41,8 +42,13 @@ class Tunable(om.Module):
                 super().__setattr__(name, value)
             elif isinstance(value := checked_setting(self, name, value, most), float):
                 write_all([(self, name, value)])  # assignment would make a buffer of the number
+                note_assignment(self, name)
             else:
                 super().__setattr__(name, value)
+
+
+def is_setting(module: Any, name: str) -> bool:
+    return isinstance(module, Tunable) and _limit(module, name) is not None
 
 
 def _limit(layer: Any, name: str) -> float | None:

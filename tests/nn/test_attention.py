@@ -278,3 +278,18 @@ def test_a_cache_whose_sizes_cannot_be_found_says_what_to_pass():
     layer.q_proj = layer.k_proj = layer.v_proj = layer.out_proj = Matrix(normal(3, 1, 1))
     with refused(ValueError, "k_proj", "nn.KeyValueCache(", keeps=layer):
         layer.init_cache(2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16], ids=["by JAX", "by hand"])
+def test_scale_multiplies_the_logits(dtype):
+    layer, values = averaging(), np.array([[0], [1], [3]], dtype)
+    layer.scale = 0.5
+    expected = (np.exp(values / 2) * values).sum(keepdims=True) / np.exp(values / 2).sum()
+    assert_close(once(layer, np.ones((1, 1), dtype), values), expected, 1e-2)
+
+
+def test_a_bias_of_each_head_is_never_taken_for_one_of_each_example():
+    layer = nn.MultiheadAttention(4, 2, **RANDOM)
+    for batch in 2, 3:
+        with refused(ValueError, "bias[None]", "bias[:, None]"):
+            layer(np.ones((batch, 5, 4)), bias=np.ones((2, 5, 5)))
