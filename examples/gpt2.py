@@ -5,12 +5,10 @@ It needs the `pretrained` extra, and downloads 350 MB the first time.
 
 import argparse
 import json
-import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from huggingface_hub import hf_hub_download
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -68,47 +66,36 @@ class GPT2(om.Module):
         return self.wte.attend(self.ln_f(self.stack(x)))  # the head is the embedding
 
 
-RENAMED = {"attn.c_proj": "attn.out_proj", "mlp.c_fc": "mlp.layers.0", "mlp.c_proj": "mlp.layers.1"}
-
-
-def from_transformers(entries: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Rename the file's entries, stack the blocks, and split the fused projection in three."""
-    entries = {name.removeprefix("transformer."): array for name, array in entries.items()}
-    arrays = {name: array for name, array in entries.items() if not name.startswith("h.")}
-    for name in entries:
-        # One match for each kind of entry. `attn.bias` is a stored causal mask, and is dropped.
-        if match := re.fullmatch(r"h\.0\.(?!attn\.bias)(.+)\.(weight|bias)", name):
-            layer, field = match.groups()
-            depth = sum(other.endswith(name.removeprefix("h.0")) for other in entries)
-            stacked = np.stack([entries[f"h.{i}.{layer}.{field}"] for i in range(depth)])
-            if layer == "attn.c_attn":
-                for letter, part in zip("qkv", np.split(stacked, 3, -1), strict=True):
-                    arrays[f"stack.blocks.attn.{letter}_proj.{field}"] = part
-            else:
-                arrays[f"stack.blocks.{RENAMED.get(layer, layer)}.{field}"] = stacked
-    return arrays
+RENAME = {
+    r"\.attn\.(masked_)?bias$": None,  # a stored causal mask
+    r"^transformer\.": "",
+    r"^h\.": "stack.",
+    r"attn\.c_attn": "attn.in_proj",  # the queries, keys and values in one
+    r"attn\.c_proj": "attn.out_proj",
+    r"mlp\.c_fc": "mlp.layers.0",
+    r"mlp\.c_proj": "mlp.layers.1",
+}
 
 
 def load(name: str = MODEL) -> tuple[GPT2, Tokenizer]:
     config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
     model = om.filter_eval_shape(GPT2, config, key=jax.random.key(0))  # allocates nothing
-    om.load(hf_hub_download(name, "model.safetensors"), model, convert=from_transformers)
+    # Unlike most of PyTorch's models, GPT-2 holds its weights as we do: (in, out).
+    om.load(hf_hub_download(name, "model.safetensors"), model, layout="objmod", rename=RENAME)
     return model, Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
 
 
 @om.filter_jit
 def generate(model: GPT2, prompt: Int[Array, " time"], count: int) -> Int[Array, " count"]:
     """Greedy decoding. The loop carries one token; the cache is reached by closure."""
-    attention = model.stack.blocks.attn
-    attention.init_cache(len(prompt) + count - 1)
-    first = model(prompt)[-1].argmax()
 
     def step(token, _):
         following = model(token[None])[0].argmax()
         return following, following
 
-    _, rest = om.filter_scan(step, first, length=count - 1)
-    attention.cache = None
+    with nn.decoding(model, len(prompt) + count - 1):
+        first = model(prompt)[-1].argmax()
+        _, rest = om.filter_scan(step, first, length=count - 1)
     return jnp.concatenate([first[None], rest])
 
 

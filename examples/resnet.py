@@ -81,29 +81,14 @@ class ResNet(om.Module):
         return self.head(x.mean((-3, -2)))
 
 
-RENAMED = {
-    "resnet.embedder.embedder.": "stem.layers.0.",
-    "resnet.encoder.": "",
-    "classifier.1.": "head.",
-}
-
-
-def from_transformers(entries: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Rename the file's entries, and turn PyTorch's (out, in, ...) weights to (..., in, out)."""
-    arrays = {}
-    for name, array in entries.items():
-        for old, new in RENAMED.items():
-            name = name.replace(old, new)
-        if not name.endswith("num_batches_tracked"):
-            arrays[name] = np.moveaxis(array, (0, 1), (-1, -2)) if array.ndim > 1 else array
-    return arrays
+RENAME = {"resnet.embedder.embedder": "stem.0", "resnet.encoder.": "", "classifier.1": "head"}
 
 
 def load() -> tuple[ResNet, list[str]]:
     """The model, ready to evaluate, and the name of each class."""
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
     model = om.filter_eval_shape(ResNet, config, key=jax.random.key(0))  # allocates nothing
-    om.load(hf_hub_download(MODEL, "model.safetensors"), model, convert=from_transformers)
+    om.load(hf_hub_download(MODEL, "model.safetensors"), model, layout="torch", rename=RENAME)
     return model.eval(), [config["id2label"][str(i)] for i in range(model.head.out_features)]
 
 

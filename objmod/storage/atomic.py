@@ -9,8 +9,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+if os.name != "nt":
+    import fcntl
+
 _SCRATCH = ".objmod-partial-"
 _ABANDONED_AFTER_SECONDS = 3600
+# What a mount answers if it has no such operation. Any other error means that data may be lost.
+_NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
+_NOT_FOR_FOLDERS = _NOT_OFFERED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR}
 
 
 @contextlib.contextmanager
@@ -23,16 +29,28 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(target.parent)
     # A folder, so that whatever a killed writer leaves behind is under one telling name.
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(
+        prefix=_SCRATCH, dir=target.parent, ignore_cleanup_errors=True
+    ) as scratch:
         draft, default = Path(scratch, "draft"), Path(scratch, "default")
         yield draft
+        with _passing_over(_NOT_OFFERED):
+            _flush(draft, os.O_RDWR)
         # safetensors makes files private. Keep the old file's mode, or use the umask's.
-        default.touch()
-        shutil.copymode(target if target.exists() else default, draft)
-        _flush(draft)
+        with contextlib.suppress(OSError):  # a mount without modes, such as FAT or a bucket
+            default.touch()
+            shutil.copymode(target if target.exists() else default, draft)
         os.replace(draft, target)
     for changed in [target, *new_folders]:
-        _flush(changed.parent)
+        with _passing_over(_NOT_FOR_FOLDERS):  # Windows and many mounts cannot flush a folder
+            _flush(changed.parent, os.O_RDONLY)
+
+
+def flush_data(descriptor: int) -> None:
+    """Write out a draft's data early, so that other work can overlap the wait."""
+    if hasattr(os, "fdatasync"):
+        with _passing_over(_NOT_OFFERED):
+            os.fdatasync(descriptor)
 
 
 def _remove_abandoned(folder: Path) -> None:
@@ -44,11 +62,21 @@ def _remove_abandoned(folder: Path) -> None:
                 shutil.rmtree(scratch)
 
 
-def _flush(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+@contextlib.contextmanager
+def _passing_over(codes: set[int]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
+
+
+def _flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
+        # On macOS, `fsync` leaves the data in the drive's own cache.
+        if os.name != "nt" and (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+            fcntl.fcntl(descriptor, full)
     finally:
         os.close(descriptor)

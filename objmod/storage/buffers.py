@@ -18,7 +18,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def can_cast(source: Any, target: Any) -> bool:
-    """Whether a cast makes sense for some values. `copy_as` checks the values themselves."""
+    """Whether a cast makes sense for some values. `copy_into` checks the values themselves."""
     if not (isinstance(source, np.dtype) and isinstance(target, np.dtype)):  # typed keys
         return False
     if target == jnp.float4_e2m1fn:  # it has no infinity or NaN by which to notice an overflow
@@ -27,8 +27,12 @@ def can_cast(source: Any, target: Any) -> bool:
 
 
 def copy_as(value: Any, dtype: Any, path: str) -> np.ndarray:
-    """A copy of `value` as `dtype`. Floats are rounded, and any other change of value raises."""
-    value, copy = np.asarray(value), aligned_empty(value.shape, dtype)
+    return copy_into(aligned_empty(value.shape, dtype), value, path)
+
+
+def copy_into(copy: np.ndarray, value: Any, path: str) -> np.ndarray:
+    """`copy`, filled with `value`. Floats are rounded, and any other change of value raises."""
+    value, dtype = np.asarray(value), copy.dtype
     source, is_float = value.dtype, jnp.issubdtype(dtype, jnp.inexact)
     if source == dtype:
         np.copyto(copy, value)

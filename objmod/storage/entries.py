@@ -78,6 +78,7 @@ class Reader:
     """
 
     def __init__(self) -> None:
+        self.names: set[str] = set()  # of the entries that were read
         self._bytes: dict[StoredArray, np.ndarray] = {}
         self._loans: dict[StoredArray, weakref.ref[np.ndarray]] = {}
         self._latest: StoredArray | None = None  # kept, or a loop over its rows would reread it
@@ -87,6 +88,7 @@ class Reader:
         return isinstance(value, StoredArray) and value in self._bytes
 
     def read(self, entry: StoredArray) -> Any:
+        self.names.add(entry.name)
         if entry.key_impl is not None:
             return entry.read()  # a JAX array, which cannot be edited
         with self._lock:

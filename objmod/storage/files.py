@@ -4,9 +4,13 @@ A checkpoint may be spread over several safetensors files, its *shards*. An *ind
 whose `weight_map` gives the shard of each entry.
 """
 
+import contextlib
 import errno
+import functools
 import json
+import operator
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
@@ -15,12 +19,14 @@ from typing import BinaryIO, TypeAlias
 from objmod.core.base.errors import CheckpointError
 from objmod.core.base.pickling import pickled_as
 from objmod.core.trees.messages import abridge
-from objmod.storage.format import StoredArray, entries_of
-from objmod.storage.refusals import printable, refusal
+from objmod.storage.format import Contents, contents_of
+from objmod.storage.refusals import printable, refusal, shortage
 
 Shard: TypeAlias = tuple[str, list[str]]  # a file, and the entries that an index expects in it
 
-_INDEX = ".index.json"
+# Hugging Face puts the name of a *variant*, such as fp16, before the last suffix.
+_INDEX = re.compile(r"\.index(?P<variant>\.[^./\\]+)?\.json$")
+_OF_OTHER_FORMATS = re.compile(r"\.(bin|pt|pth|ckpt|h5|msgpack|npz|onnx|gguf)(\.[^.]+)?\.index\.")
 
 
 @pickled_as("NoCheckpointError")
@@ -28,13 +34,25 @@ class NoCheckpointError(CheckpointError, FileNotFoundError):
     """There is no file, which a run that may be starting afresh can tell from a bad one."""
 
 
-def open_entries(paths: Sequence[str], limit: int) -> dict[str, StoredArray]:
-    """The entries of all the files. No header or index may have more than `limit` bytes."""
+@contextlib.contextmanager
+def open_checkpoint(paths: Sequence[str], limit: int) -> Iterator[Contents]:
+    """The contents of all the files. No header or index may have more than `limit` bytes.
+
+    An error closes the files at once, since its traceback would keep them open. Otherwise each
+    closes with the last of its entries.
+    """
+    with contextlib.ExitStack() as opened:
+        yield _joined(paths, limit, opened)
+        opened.pop_all()
+
+
+def _joined(paths: Sequence[str], limit: int, opened: contextlib.ExitStack) -> Contents:
     # A checkpoint that lacks a shard is damaged. Taking it for absent would restart the run.
     is_absent = not any(map(os.path.exists, paths))
-    entries: dict[str, StoredArray] = {}
+    entries, parts = {}, []
     for path, promised in (shard for given in paths for shard in _shards(given, limit, is_absent)):
-        found = entries_of(_open(path, is_absent), limit)
+        parts.append(contents_of(opened.enter_context(_open(path, is_absent)), limit))
+        found = parts[-1].entries
         if lacking := [printable(name) for name in promised if name not in found]:
             raise refusal(
                 f"{path} lacks {abridge(lacking)}, which the index puts there",
@@ -46,13 +64,15 @@ def open_entries(paths: Sequence[str], limit: int) -> dict[str, StoredArray]:
                 "Pass one file, or a list of the files that make up one checkpoint",
             )
         entries |= found
-    return entries
+    _, numbers, are_ours, are_from_torch = zip(*parts, strict=True)
+    joined = [functools.reduce(operator.or_, tables) for tables in zip(*numbers, strict=True)]
+    return Contents(entries, joined, all(are_ours), any(are_from_torch))
 
 
 def _shards(path: str, limit: int, is_absent: bool) -> Iterator[Shard]:
     if os.path.isdir(path):
         yield from _shards_of_folder(path, limit)
-    elif path.endswith(_INDEX):
+    elif _INDEX.search(path):
         yield from _shards_of_index(path, limit, is_absent)
     else:
         yield path, []
@@ -64,15 +84,18 @@ def _shards_of_folder(folder: str, limit: int) -> Iterator[Shard]:
     except OSError as error:
         raise _unopened(folder, error) from None
     files = [name for name in names if name.endswith(".safetensors")]
-    indexes = [name for name in names if name.endswith(_INDEX)]
-    # Published folders often have an index of PyTorch's pickles too.
-    indexes = [name for name in indexes if not name.endswith(f".bin{_INDEX}")]
+    indexes = [name for name in names if _INDEX.search(name) and not _OF_OTHER_FORMATS.search(name)]
     indexes = [name for name in indexes if ".safetensors." in name] or indexes
+    # As in transformers, a variant counts only where the plain weights are not there.
+    plain = [name for name in indexes if name.endswith(".index.json")]
+    if not plain and (whole := sorted({_INDEX.sub("", name) for name in indexes} & set(files))):
+        files, indexes = whole, []
+    indexes = plain or indexes
     if len(indexes) > 1:
         raise refusal(f"{folder} has several indexes: {abridge(indexes)}", "Pass one of them")
     if indexes:
         shards = list(_shards_of_index(os.path.join(folder, indexes[0]), limit))
-        whole = indexes[0].removesuffix(_INDEX)
+        whole = _INDEX.sub("", indexes[0])
         if whole in files and os.path.join(folder, whole) not in dict(shards):
             raise refusal(
                 f"{folder} has both {whole} and {indexes[0]}, and one may be left from an old save",
@@ -100,8 +123,8 @@ def _shards_of_index(path: str, limit: int, is_absent: bool = False) -> Iterator
             raise bad(f"it is over the limit of {limit:,} bytes")
         try:
             index = json.load(file)
-        except (OSError, ValueError, RecursionError) as error:
-            raise bad(printable(str(error))) from None
+        except (OSError, ValueError, RecursionError, MemoryError) as error:
+            raise shortage(f"reading {path}", error) or bad(printable(str(error))) from None
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(weight_map, dict) or not weight_map:
         raise bad("it has no weight_map with entries")
@@ -139,6 +162,8 @@ def _open(path: str, is_absent: bool) -> BinaryIO:
 
 
 def _unopened(path: str, error: OSError, is_absent: bool = False) -> CheckpointError:
+    if short := shortage(f"opening {printable(path, 1000)}", error):
+        return short
     is_missing = isinstance(error, FileNotFoundError)
     if isinstance(error, PermissionError):
         fix = "Get permission to read it"

@@ -12,8 +12,8 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Mapping
-from typing import Any, BinaryIO
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,17 @@ import safetensors
 
 from objmod.core.base.errors import CheckpointError
 from objmod.sharding.placement import is_key
+from objmod.storage import plain
+from objmod.storage.atomic import flush_data
 from objmod.storage.buffers import aligned_empty
-from objmod.storage.refusals import damaged, foreign, printable, refusal
+from objmod.storage.refusals import damaged, foreign, printable, refusal, unread
 
 VERSION = 1
 RESERVED = "objmod."  # the start of every metadata key of ours
 _VERSION_FIELD = "objmod.version"
 _KEYS_FIELD = "objmod.keys"
 _CHECKSUMS_FIELD = "objmod.crc32"
+_NUMBERS_FIELDS = "objmod.numbers", "objmod.settings"
 _METADATA = "__metadata__"
 
 _DTYPES = {
@@ -50,6 +53,10 @@ _FLOAT4 = _DTYPES["F4"]  # one to a byte in memory, two to a byte in the file
 _LONGEST_HEADER = 100_000_000  # safetensors' limit
 _MOST_AXES = 64  # NumPy's limit
 _CHUNK = 2**20  # bytes that stay in the processor's cache between being read and being checked
+_UNREADABLE = (
+    *(safetensors.SafetensorError, OSError, ValueError, TypeError),
+    *(RecursionError, MemoryError, OverflowError),
+)
 
 
 def header_limit(count: int) -> int:
@@ -73,34 +80,49 @@ def why_unstorable(path: str, array: Any) -> str | None:
     return None
 
 
-def write(path: os.PathLike[str], arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+def write(
+    path: os.PathLike[str],
+    arrays: Mapping[str, Any],
+    numbers: Sequence[dict[str, Any]],
+    metadata: Mapping[str, str],
+) -> None:
     impls = {name: jax.random.key_impl(array) for name, array in arrays.items() if is_key(array)}
-    plain = {name: jax.random.key_data(x) if name in impls else x for name, x in arrays.items()}
-    plain = jax.device_get(plain)
+    data = {name: jax.random.key_data(x) if name in impls else x for name, x in arrays.items()}
+    data = jax.device_get({name: _alias(x) for name, x in data.items()})
     # safetensors reads raw memory, so each buffer must be in C order and outlive the call.
-    buffers = {name: _packed(np.asarray(x, order="C")) for name, x in plain.items()}
+    buffers = {name: _packed(np.asarray(x, order="C")) for name, x in data.items()}
     specs = {
         name: safetensors.TensorSpec(
-            dtype="float4_e2m1fn_x2" if plain[name].dtype == _FLOAT4 else buffer.dtype.name,
+            dtype="float4_e2m1fn_x2" if data[name].dtype == _FLOAT4 else buffer.dtype.name,
             shape=buffer.shape,
             data_ptr=buffer.ctypes.data,
             data_len=buffer.nbytes,
         )
         for name, buffer in buffers.items()
     }
-    ours = {
+    ours = {field: plain.to_json(x) for field, x in zip(_NUMBERS_FIELDS, numbers, strict=True) if x}
+    of_numbers = {_METADATA: _checksum_of_numbers(ours)} if ours else {}
+    room = dict.fromkeys(buffers, "0" * 8) | of_numbers  # for the real checksums
+    ours |= {
         _VERSION_FIELD: str(VERSION),
         _KEYS_FIELD: json.dumps(impls),
-        _CHECKSUMS_FIELD: json.dumps(dict.fromkeys(buffers, "0" * 8)),  # room for the real ones
+        _CHECKSUMS_FIELD: json.dumps(room),
     }
     # The checksums are computed while the disk is busy, and so add little time.
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         safetensors.serialize_file(specs, path, {**metadata, **ours})
         checksums = pool.map(_checksum, buffers.values())
         with open(path, "r+b") as file:
-            if hasattr(os, "fdatasync"):
-                os.fdatasync(file.fileno())
-            _fill_in(file, dict(zip(buffers, checksums, strict=True)))
+            flush_data(file.fileno())
+            _fill_in(file, dict(zip(buffers, checksums, strict=True)) | of_numbers)
+
+
+def _alias(array: Any) -> Any:
+    """Another object on the same buffers. JAX keeps a fetched copy as long as the object lives."""
+    if not isinstance(array, jax.Array):
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 def _fill_in(file: BinaryIO, checksums: dict[str, str]) -> None:
@@ -108,7 +130,7 @@ def _fill_in(file: BinaryIO, checksums: dict[str, str]) -> None:
     if length > limit:
         raise refusal(
             f"om.save made a header of {length:,} bytes, and om.load reads up to {limit:,}",
-            "Keep large metadata in a file of its own",
+            "Keep large metadata in a file of its own, and long lists of numbers in arrays",
         )
     header = json.loads(file.read(length))
     header[_METADATA][_CHECKSUMS_FIELD] = json.dumps(checksums)
@@ -120,6 +142,11 @@ def _fill_in(file: BinaryIO, checksums: dict[str, str]) -> None:
 
 def _checksum(buffer: np.ndarray) -> str:
     return f"{zlib.crc32(buffer.reshape(-1).view(np.uint8).data):08x}"
+
+
+def _checksum_of_numbers(metadata: Mapping[str, str]) -> str:
+    text = "".join(metadata.get(field, "") for field in _NUMBERS_FIELDS)
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
 def _packed(array: np.ndarray) -> np.ndarray:
@@ -143,7 +170,7 @@ class OpenFile:
                 self._file.seek(position)
                 count = self._file.readinto(chunk)  # pyright: ignore[reportAttributeAccessIssue]
         except OSError as error:
-            raise damaged(self.name, str(error)) from None
+            raise unread(self.name, error) from None
         if count != chunk.size:
             raise damaged(self.name, "it was cut while being read")
 
@@ -211,7 +238,14 @@ class StoredArray:
         return raw
 
 
-def entries_of(file: BinaryIO, limit: int) -> dict[str, StoredArray]:
+class Contents(NamedTuple):
+    entries: dict[str, StoredArray]
+    numbers: list[dict[str, Any]]  # the state, and the settings
+    is_ours: bool
+    is_from_torch: bool
+
+
+def contents_of(file: BinaryIO, limit: int) -> Contents:
     """What the header of `file` lists. Raises unless the file is whole and of a known version."""
     opened = OpenFile(file)
     try:
@@ -219,12 +253,17 @@ def entries_of(file: BinaryIO, limit: int) -> dict[str, StoredArray]:
         metadata = header.pop(_METADATA, None) or {}
         _check_version(file, metadata.get(_VERSION_FIELD, "1"))
         impls, checksums = _table(metadata, _KEYS_FIELD), _table(metadata, _CHECKSUMS_FIELD)
-        return {
+        entries = {
             name: _entry(opened, offset, name, info, impls.get(name), checksums.get(name))
             for name, info in header.items()
         }
-    except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
-        raise damaged(file.name, str(error)) from None
+        if checksums.get(_METADATA) not in (None, _checksum_of_numbers(metadata)):
+            raise ValueError("its numbers do not match their checksum")
+        numbers = [plain.from_json(metadata.get(field, "{}")) for field in _NUMBERS_FIELDS]
+        is_ours = _VERSION_FIELD in metadata
+        return Contents(entries, numbers, is_ours, not is_ours and metadata.get("format") == "pt")
+    except _UNREADABLE as error:
+        raise unread(file.name, error) from None
 
 
 def _header_of(file: BinaryIO, limit: int) -> tuple[dict[str, Any], int]:
@@ -238,6 +277,8 @@ def _header_of(file: BinaryIO, limit: int) -> tuple[dict[str, Any], int]:
             f"{file.name} has a header of {length:,} bytes, over the limit of {limit:,}",
             "Write the file again with less metadata, or in several shards",
         )
+    # safetensors opens the file again, and would report a lack of descriptors as a missing file.
+    os.close(os.dup(file.fileno()))
     # safetensors checks every size and offset, but cannot read float8 into NumPy.
     with safetensors.safe_open(file.name, framework="np", backend="pread"):
         return json.loads(file.read(length)), 8 + length

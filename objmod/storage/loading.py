@@ -2,29 +2,31 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding
 
-from objmod.core.base.errors import BadTypeError, CheckpointError
+from objmod.core.base.errors import BadValueError, CheckpointError
 from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.graph import Flat
+from objmod.core.scopes.settings import is_number
 from objmod.core.trees.messages import abridge, describe, listing
-from objmod.core.trees.tree import is_array
-from objmod.sharding.placement import is_key, put, refuse_unwritable, write_arrays
-from objmod.storage.buffers import copy_as
+from objmod.sharding.placement import is_key, refuse_unwritable, write_arrays
+from objmod.storage import numbers
+from objmod.storage.buffers import can_cast, copy_as
 from objmod.storage.checks import checked_path, checked_survey
-from objmod.storage.entries import Entries
-from objmod.storage.files import open_entries
-from objmod.storage.format import StoredArray, header_limit
-from objmod.storage.matching import match
-from objmod.storage.refusals import refusal
+from objmod.storage.files import open_checkpoint
+from objmod.storage.format import Contents, header_limit
+from objmod.storage.matching import label, match, unexpected
+from objmod.storage.placing import loaded, seeded
+from objmod.storage.refusals import printable, refusal, shortage
+from objmod.storage.renaming import Convert, Rename, Renamer, converted, renamer
+from objmod.storage.sources import Finder, Source, Way
+from objmod.storage.torch_layout import unpublished
 
 T = TypeVar("T")
-Convert: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
 def load(
@@ -32,13 +34,16 @@ def load(
     obj: T,
     *,
     strict: bool = True,
+    layout: Literal["torch", "objmod"] | None = None,
+    rename: Rename | None = None,
     convert: Convert | None = None,
     cast: bool = False,
     keep: Filter = (),
 ) -> T:
     """Read a safetensors checkpoint into `obj`, in place, matching by path, and return `obj`.
 
-    Each array is placed, or sharded, like the one that it replaces.
+    Each array is placed, or sharded, like the one that it replaces. Plain numbers and flags are
+    restored too, except the settings that a module's constructor left, and `training`.
 
     Args:
         path: A file written by `om.save` or by any other tool. For a checkpoint in several files:
@@ -46,6 +51,11 @@ def load(
         obj: A module or a pytree of modules. It may come from `om.filter_eval_shape`.
         strict: Raise unless the file and `obj` have the same paths, shapes and dtypes. If false,
             load what fits and warn of the rest, which must not be abstract.
+        layout: With `"torch"`, each layer takes the names and the axes of PyTorch's `state_dict`.
+            `"objmod"` says that a file which PyTorch wrote is laid out as ours already.
+        rename: Regular expressions and their replacements, applied to each name in order, as by
+            `re.sub`. A replacement of `None` drops the entry. It comes after `convert`, and before
+            `layout`.
         convert: Takes the file's entries, as a dict of NumPy arrays that are read when they are
             looked up, and returns those to load, by path. It may rename, transpose, split, stack,
             cast, add and drop them.
@@ -72,109 +82,157 @@ def load(
     if not files:
         raise refusal("om.load was given an empty list of files", "Pass at least one")
     refuse_unwritable("om.load", obj, flat)
-    optional, paths = set(select(keep, flat)), flat.layout.paths
-    entries: dict[str, Any] = open_entries(files, header_limit(len(paths)))
-    if convert is not None:
-        entries = _converted(convert, entries)
-    names, problems = match(entries, flat, cast, optional)
-    if problems:
-        skipped = [array for index, array in enumerate(flat.arrays) if index not in names]
-        _report(abridge(files, 3), problems, skipped, strict)
-    entries = {name: entries[name] for name in names.values()}
-    # One at a time, so that the host holds no more than one array that the devices also do.
-    # The largest go first, while most of the model's memory is not yet taken.
-    arrays = {
-        index: _loaded(entries.pop(names[index]), flat.arrays[index], paths[index])
-        for index in sorted(names, key=lambda index: -flat.arrays[index].size)
-    }
+    if layout not in (None, "torch", "objmod"):
+        raise BadValueError(
+            f"om.load has no layout {describe(layout)}.\n"
+            'Pass "torch" or "objmod". For any other, rearrange the arrays with `convert`.'
+        )
+    options = _Options(layout, renamer(rename), convert, cast, set(select(keep, flat)), strict)
+    source, places = abridge(files, 3), numbers.places_of(obj, flat)
+    try:
+        with open_checkpoint(files, header_limit(len(flat.arrays))) as contents:
+            arrays, values = _read(source, contents, flat, places, options)
+    except MemoryError as error:
+        raise shortage(f"loading {source}", error) or error from None
     write_arrays(obj, flat, arrays)
+    numbers.restore(obj, flat, places, values)
+    numbers.note_checkpointed(flat)
     return obj
 
 
-def _report(source: str, problems: list[str], skipped: list[Any], strict: bool) -> None:
-    if strict:
-        advice = "Nothing was changed. Use `convert`, `cast` or `keep`, or skip with strict=False."
-    elif any(isinstance(array, jax.ShapeDtypeStruct) for array in skipped):
-        advice = (
-            "Nothing was changed. A skipped array would stay abstract: load into a built model."
+class _Options(NamedTuple):
+    layout: str | None
+    renamed: Renamer
+    convert: Convert | None
+    cast: bool
+    optional: set[int]
+    strict: bool
+
+
+class _Named(NamedTuple):
+    """An entry, or a plain value, after `rename`."""
+
+    name: str
+    label: str
+    value: Any
+
+
+def _read(
+    source: str, contents: Contents, flat: Flat, places: Mapping[str, Any], options: _Options
+) -> tuple[dict[int, Any], dict[str, Any]]:
+    """The new arrays, by index, and the new plain values, by path."""
+    sources, to_seed, values = _plan(source, contents, flat, places, options)
+    paths = flat.layout.paths
+    # One at a time, so that the host holds no more than one array that the devices also do.
+    # The largest go first, while most of the model's memory is not yet taken.
+    arrays = {
+        index: loaded(sources.pop(index), flat.arrays[index], paths[index])
+        for index in sorted(sources, key=lambda index: -flat.arrays[index].size)
+    }
+    return arrays | {index: seeded(flat.arrays[index], paths[index]) for index in to_seed}, values
+
+
+def _plan(
+    source: str, contents: Contents, flat: Flat, places: Mapping[str, Any], options: _Options
+) -> tuple[dict[int, list[Source]], list[int], dict[str, Any]]:
+    """The sources of each array, the streams to seed, and the plain values. Reports misfits."""
+    entries, moved = contents.entries, str
+    if options.convert is not None:
+        entries, moved = converted(options.convert, contents.entries)
+    named = _renamed(entries, options.renamed)
+    is_unsaid = contents.is_from_torch and options.layout is None and options.convert is None
+    if is_unsaid:
+        _refuse_unsaid_layout(source, named, flat)
+    sources, strays = _sources(named, Finder(flat, options.layout == "torch"))
+    state, settings = (
+        _renamed(
+            {new: x for old, x in table.items() if (new := (moved or str)(old))}, options.renamed
         )
+        for table in contents.numbers
+    )
+    given = numbers.Numbers({x.name: x.value for x in state}, {x.name: x.value for x in settings})
+    if contents.is_ours:
+        strays = [x for x in strays if not _is_taken_as_a_number(x, places, given.state)]
+        sources += _numbers_for_arrays(given.state, flat)
+    values, unplaced, problems = numbers.planned(given, places)
+    if moved is None:  # `convert` may have dropped their modules, or have moved them
+        ends = {path.rpartition(".")[2] for path in places}
+        unplaced = [path for path in unplaced if path.rpartition(".")[2] in ends]
+    problems += [f"{printable(x)}: a number with no place; see `rename`" for x in unplaced[:100]]
+
+    is_published = options.layout == "torch" or (options.layout and not contents.is_ours)
+    spared = (unpublished(flat) if is_published else set()) - {x.way.array for x in sources}
+    to_seed = [i for i in spared if _is_abstract(flat.arrays[i]) and is_key(flat.arrays[i])]
+    found = match(sources, flat, options.cast, options.optional | spared, to_seed)
+    missing = [flat.layout.paths[index] for index in found.absent if index not in spared]
+    problems = found.problems + unexpected([(x.name, x.label) for x in strays], missing) + problems
+    if problems:
+        filled = {*found.sources, *to_seed}
+        skipped = [array for index, array in enumerate(flat.arrays) if index not in filled]
+        _report(source, problems, skipped, options.strict, is_unsaid)
+    return found.sources, to_seed, values
+
+
+def _renamed(values: Mapping[str, Any], renamed: Renamer) -> list[_Named]:
+    names = {old: renamed(old) for old in values}
+    return [_Named(x, label(x, old), values[old]) for old, x in names.items() if x is not None]
+
+
+def _sources(named: Sequence[_Named], finder: Finder) -> tuple[list[Source], list[_Named]]:
+    """The sources that the entries give, and the entries that lead nowhere."""
+    sources, strays = [], []
+    for entry in named:
+        if (ways := finder.ways(entry.name)) is None:
+            strays.append(entry)
+        sources += [Source(entry.label, entry.value, way) for way in ways or ()]
+    return sources, strays
+
+
+def _refuse_unsaid_layout(source: str, named: Sequence[_Named], flat: Flat) -> None:
+    for found in _sources(named, Finder(flat, is_torch=True))[0]:
+        if found.way.steps:
+            raise refusal(
+                f"{source} was written by PyTorch, which lays out {found.name} otherwise than we "
+                "do: a square weight would fit, and be wrong",
+                'Pass layout="torch", or layout="objmod" if its weights are (..., in, out) already',
+            )
+
+
+def _is_taken_as_a_number(entry: _Named, places: Mapping[str, Any], state: dict[str, Any]) -> bool:
+    """A count or a best loss often starts as a number, and a step makes it an array."""
+    place, array = places.get(entry.name), entry.value
+    if place is None or not is_number(place.value) or array.shape or is_key(array):
+        return False
+    state[entry.name] = Source(entry.label, array, Way()).read().item()
+    return True
+
+
+def _numbers_for_arrays(state: dict[str, Any], flat: Flat) -> list[Source]:
+    """The reverse: take out of `state` each number at whose path the object has a scalar array."""
+    sources = []
+    for path, number in list(state.items()):
+        index = flat.layout.index_of.get(path) if is_number(number) else None
+        if index is not None and can_cast(np.asarray(number).dtype, flat.arrays[index].dtype):
+            array = copy_as(np.asarray(state.pop(path)), flat.arrays[index].dtype, path)
+            sources.append(Source(path, array, Way(index)))
+    return sources
+
+
+def _is_abstract(array: Any) -> bool:
+    return isinstance(array, jax.ShapeDtypeStruct)
+
+
+def _report(
+    source: str, problems: list[str], skipped: list[Any], strict: bool, is_from_torch: bool
+) -> None:
+    if strict:
+        first = 'layout="torch", ' if is_from_torch else ""
+        advice = f"Use {first}`rename`, `convert`, `cast` or `keep`, or skip with strict=False."
+    elif any(map(_is_abstract, skipped)):
+        advice = "A skipped array would stay abstract: load into a built model."
     else:
         message = listing(f"Skipped in {source}:", problems, "The rest is loaded.")
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=5)
         return
-    raise CheckpointError(listing(f"{source} does not fit:", problems, advice))
-
-
-def _converted(convert: Convert, stored: dict[str, StoredArray]) -> dict[str, Any]:
-    if not callable(convert):
-        raise BadTypeError(
-            f"om.load's `convert` must be a function, not {describe(convert)}.\n"
-            "To rename, write `lambda entries: {names[old]: x for old, x in entries.items()}`."
-        )
-    converted = convert(Entries(stored))
-    if not isinstance(converted, Mapping):
-        raise BadTypeError(
-            f"om.load's `convert` returned {describe(converted)}.\n"
-            "Return a dict from path to array. Nothing was changed."
-        )
-    converted = converted.unread() if isinstance(converted, Entries) else dict(converted)
-    for name, value in converted.items():
-        is_concrete = is_array(value) and not isinstance(value, jax.ShapeDtypeStruct)
-        if not is_concrete and not isinstance(value, StoredArray | np.number | np.bool_):
-            raise BadTypeError(
-                f"om.load's `convert` gave {name} a {type(value).__name__}.\n"
-                "Give each path a NumPy or JAX array. Nothing was changed."
-            )
-    return converted
-
-
-def _loaded(value: Any, target: Any, path: str) -> Any:
-    """What replaces `target`, in memory that nothing else will write to."""
-    is_private = isinstance(value, StoredArray)
-    if is_private:
-        value = value.read()
-    if not is_key(value) and value.dtype != target.dtype:
-        value = copy_as(value, target.dtype, path)
-    elif not is_private:
-        is_jax = isinstance(value, jax.Array)
-        value = jnp.copy(value) if is_jax else copy_as(value, value.dtype, path)
-    if isinstance(target, np.ndarray | np.generic):
-        return np.asarray(value) if isinstance(target, np.ndarray) else np.asarray(value)[()]
-    if not is_key(value) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
-        raise refusal(
-            f"{path} is {value.dtype}, which JAX would cut to 32 bits",
-            "Turn on jax_enable_x64 first",
-        )
-    # Without waiting, the host would hold every array whose transfer is still queued.
-    return jax.block_until_ready(_placed(value, target, path))
-
-
-def _placed(value: Any, target: Any, path: str) -> Any:
-    # An array that JAX was free to move stays so, or it could not be used with sharded ones.
-    sharding = target.sharding
-    if isinstance(target, jax.Array) and not target.committed and sharding.num_devices == 1:
-        return _uncommitted(value, *sharding.device_set)
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-        sharding = _on_current_mesh(sharding, path)
-    return put(value, sharding)
-
-
-def _uncommitted(value: Any, device: Any) -> Any:
-    with jax.default_device(device):  # naming the device in `device_put` would commit the array
-        if is_key(value):
-            data = jax.device_put(np.asarray(jax.random.key_data(value)))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
-        return jax.device_put(np.array(value) if isinstance(value, jax.Array) else value)
-
-
-def _on_current_mesh(sharding: NamedSharding, path: str) -> NamedSharding | None:
-    """`filter_eval_shape` keeps the axes of an Explicit mesh, but not its devices."""
-    mesh = jax.sharding.get_mesh()
-    if not mesh.empty and mesh.abstract_mesh == sharding.mesh:
-        return NamedSharding(mesh, sharding.spec)
-    if any(sharding.spec):
-        raise CheckpointError(
-            f"{path} is sharded as {sharding.spec}, but on no devices.\n"
-            "Load under jax.set_mesh(mesh), or call om.shard first. Nothing was changed."
-        )
-    return None
+    heading = f"{source} does not fit:"
+    raise CheckpointError(listing(heading, problems, f"Nothing was changed. {advice}"))

@@ -1,28 +1,20 @@
 """`save`."""
 
-import argparse
-import dataclasses
 import errno
-import numbers
 import os
-import re
-import warnings
-from collections import deque
-from collections.abc import Iterator, Mapping, Set
-from types import SimpleNamespace
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from safetensors import SafetensorError
 
 from objmod.core.base.errors import BadTypeError, BadValueError, CheckpointError
-from objmod.core.base.node import Node
 from objmod.core.trees.messages import abridge, describe, listing
-from objmod.core.trees.tree import leaves_with_paths
 from objmod.storage import format
 from objmod.storage.atomic import replacing
 from objmod.storage.checks import checked_path, checked_survey
+from objmod.storage.numbers import note_checkpointed, numbers_of
+from objmod.storage.refusals import code_of, shortage
 
 
 def save(
@@ -31,8 +23,8 @@ def save(
     """Write the arrays of `obj` to one safetensors file, by path, each with a checksum.
 
     Whatever happens, `path` holds either the old file or the new one, whole. The new one is on
-    disk when this returns. Static values are not stored: the code that builds `obj` gives them.
-    Python numbers and flags outside the modules are not stored either, and give a warning.
+    disk when this returns. Plain numbers and flags go in the file's metadata. Text, functions and
+    other static values are not stored: the code that builds `obj` gives them.
 
     Args:
         path: The local file to write. Missing folders are made, and `~` is the home folder.
@@ -63,18 +55,13 @@ def save(
     reasons = {name: _why_empty(x) or format.why_unstorable(name, x) for name, x in arrays.items()}
     if problems := [f"{name}: {reason}" for name, reason in reasons.items() if reason]:
         raise CheckpointError(listing("om.save cannot store:", problems, "Nothing was written."))
+    numbers = numbers_of(obj, flat)
     try:
         with replacing(path) as draft:
-            format.write(draft, arrays, metadata)
-    except (OSError, SafetensorError, UnicodeError) as error:
+            format.write(draft, arrays, numbers, metadata)
+    except (OSError, SafetensorError, UnicodeError, MemoryError) as error:
         raise _unwritten(path, error) from error
-    if left_out := list(_loose_numbers(obj)):
-        warnings.warn(
-            "om.save stores only arrays, and left out the Python numbers at "
-            f"{abridge(left_out, 100)}.\nTo store a number or a flag, put jnp.asarray(value) in a "
-            "module, a dict or a list.",
-            stacklevel=2,
-        )
+    note_checkpointed(flat)
 
 
 def _spans_processes(array: Any) -> bool:
@@ -110,13 +97,15 @@ def _checked_metadata(metadata: Any) -> Mapping[str, str]:
 
 
 def _unwritten(path: str, error: Exception) -> CheckpointError:
-    code = getattr(error, "errno", None)
-    if found := re.search(r"\(os error (\d+)\)", str(error)):  # safetensors gives only text
-        code = int(found[1])
+    if refusal := shortage(f"writing {path}", error):
+        return refusal
+    code = code_of(error)
     if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         fix = "Free some space or choose another path, and retry"
     elif code in (errno.EACCES, errno.EPERM, errno.EROFS):
         fix = "Get permission to write in its folder, or choose another path"
+    elif code == errno.EBUSY:
+        fix = "Close the programs that have it open, or choose another path"
     elif code in (errno.ENOTDIR, errno.EEXIST):
         fix = "A file stands where a folder should be: choose another path"
     elif isinstance(error, OSError) or code:
@@ -127,26 +116,3 @@ def _unwritten(path: str, error: Exception) -> CheckpointError:
     return CheckpointError(
         f"om.save could not write {path}: {cause}.\nNo file is left half written. {fix}."
     )
-
-
-def _loose_numbers(tree: Any, root: str = "", parents: tuple[int, ...] = ()) -> Iterator[str]:
-    """The paths of numbers put beside the modules, like an epoch, which were meant to be kept."""
-    for path, leaf in leaves_with_paths(tree, root):
-        if isinstance(leaf, numbers.Number):
-            if parents or not isinstance(leaf, np.generic):  # in a pytree, NumPy's are stored
-                yield path
-        elif id(leaf) not in parents and (contents := _contents(leaf)):
-            yield from _loose_numbers(contents, path, (*parents, id(leaf)))
-
-
-def _contents(leaf: Any) -> dict[Any, Any]:
-    """What a record or a collection holds, if it is no pytree and so is not stored at all."""
-    if isinstance(leaf, Node) or callable(leaf):
-        return {}
-    if isinstance(leaf, Mapping):
-        return dict(leaf)
-    if isinstance(leaf, list | tuple | Set | deque):
-        return dict(enumerate(leaf))
-    if dataclasses.is_dataclass(leaf):
-        return {field.name: getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)}
-    return vars(leaf) if isinstance(leaf, SimpleNamespace | argparse.Namespace) else {}

@@ -33,7 +33,9 @@ def test_gpt2_in_shards_loads_into_an_abstract_sharded_model(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     mesh = make_mesh(jax.sharding.AxisType.Auto, model=4)
     model = om.filter_eval_shape(gpt2.GPT2, config, key=jax.random.key(0))
-    om.load(tmp_path, om.shard(model, mesh, SPECS | {...: P()}), convert=gpt2.from_transformers)
+    om.load(
+        tmp_path, om.shard(model, mesh, SPECS | {...: P()}), layout="objmod", rename=gpt2.RENAME
+    )
 
     assert_all_placed(model, mesh, SPECS)
     np.testing.assert_allclose(om.filter_jit(model)(TOKENS), expected, atol=1e-3, rtol=0)

@@ -1,18 +1,25 @@
 """Whatever befalls a save, the path holds the old file or the new one, whole."""
 
 import concurrent.futures
+import errno
+import fcntl
 import os
 import resource
 import signal
 import stat
+import sys
 import time
+import tracemalloc
 
+import jax
 import numpy as np
+import psutil
 import pytest
+import safetensors
 
 import objmod as om
-from tests.models import Gain, refused
-from tests.storage.checkpointed import start_python
+from tests.models import Box, Gain, refused
+from tests.storage.checkpointed import flip_bit, start_python
 
 SIZE = 2**19
 
@@ -167,3 +174,103 @@ def test_a_folder_is_not_replaced(tmp_path):
     with refused(om.CheckpointError, "not a regular file"):
         om.save(tmp_path, Gain())
     assert tmp_path.is_dir()
+
+
+def failing(code, is_for=lambda *_: True, otherwise=None):
+    def call(*args, **options):
+        if is_for(*args):
+            raise OSError(code, os.strerror(code))
+        return otherwise(*args, **options)
+
+    return call
+
+
+def is_folder(descriptor):
+    return stat.S_ISDIR(os.fstat(descriptor).st_mode)
+
+
+def test_a_mount_may_refuse_modes_and_the_flush_of_a_folder(path, monkeypatch):
+    fsync = os.fsync
+    monkeypatch.setattr(os, "chmod", failing(errno.EPERM))
+    monkeypatch.setattr(os, "fdatasync", failing(errno.ENOSYS), raising=False)
+    for number, code in enumerate([errno.EINVAL, errno.ENOTSUP, errno.EACCES]):
+        monkeypatch.setattr(os, "fsync", failing(code, is_folder, fsync))
+        om.save(path, Gain(number))
+        assert om.load(path, Gain(-1)).w == number
+    assert os.listdir(path.parent) == [path.name]
+    monkeypatch.setattr(os, "fsync", failing(errno.EIO, is_folder, fsync))
+    with refused(om.CheckpointError, "Input/output error"):
+        om.save(path, Gain())
+
+
+def test_macos_is_asked_to_empty_the_drives_cache(path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda fd, what: asked.append((what, is_folder(fd))))
+    om.save(path, Gain())
+    assert asked == [(51, False), (51, True)]
+
+
+@pytest.mark.parametrize(
+    ("code", "phrase"),
+    [(112, "Free some space"), (5, "Get permission"), (32, "Close the"), (28, "Pass the path")],
+)
+def test_windows_numbers_its_errors_in_its_own_way(path, monkeypatch, code, phrase):
+    def fail(*_):
+        raise safetensors.SafetensorError(f"Error while serializing: I/O error (os error {code})")
+
+    model = Gain()
+    monkeypatch.setattr(safetensors, "serialize_file", fail)
+    monkeypatch.setattr(sys, "platform", "win32")
+    with refused(om.CheckpointError, phrase):
+        om.save(path, model)
+
+
+def test_a_save_leaves_no_host_copy_on_the_arrays(path):
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])
+    model = om.shard(Box(np.arange(SIZE, dtype=np.float32)), mesh, {...: jax.P("x")})
+    tracemalloc.start()
+    om.save(path, model)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < SIZE
+    np.testing.assert_array_equal(om.load(path, Box(np.zeros(SIZE, np.float32))).value, model.value)
+
+
+@pytest.mark.parametrize("fault", ["misfit", "checksum", "convert", "second file"])
+def test_a_failed_load_closes_its_files(path, fault):
+    om.save(path, Gain())
+    if fault == "checksum":
+        flip_bit(path, "w")
+    options = {"convert": lambda entries: entries["absent"]} if fault == "convert" else {}
+    files = [path, __file__] if fault == "second file" else path
+    with pytest.raises((om.CheckpointError, KeyError)) as caught:
+        om.load(files, Gain([1, 2] if fault == "misfit" else 1), **options)
+    assert caught.tb is not None  # which holds every frame of the call, as a notebook does
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_running_out_of_descriptors_is_not_called_damage(path, spare):
+    om.save(path, model := Gain())
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    free = [os.open(os.devnull, os.O_RDONLY) for _ in range(2)]
+    for descriptor in free:
+        os.close(descriptor)
+    with refused(om.CheckpointError, "ran out of file descriptors", "ulimit"):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (free[spare], limits[1]))
+        try:
+            om.load(path, model)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError("Cannot allocate memory (os error 12)")])
+def test_nor_is_running_out_of_memory(path, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    om.save(path, Gain())
+    monkeypatch.setattr(safetensors, "safe_open", fail)
+    with refused(om.CheckpointError, "ran out of memory"):
+        om.load(path, Gain())

@@ -182,3 +182,22 @@ def test_a_file_in_the_place_of_a_folder_is_given_as_the_cause(tmp_path):
     for path in ("runs/last", "runs/first/last"):
         with refused(om.CheckpointError, "A file stands where a folder should be"):
             om.save(tmp_path / path, Gain())
+
+
+def test_a_variant_loads_by_its_index_or_where_the_plain_weights_are_absent(folder):
+    variant = "model.safetensors.index.fp16.json"
+    write_shard(folder / "one.fp16.safetensors", "left.w", 7)
+    write_index(folder, WEIGHT_MAP | {"left.w": "one.fp16.safetensors"}, variant)
+    assert (loaded(folder), loaded(folder / variant)) == ((5, 6), (7, 6))
+    (folder / INDEX).unlink()
+    assert loaded(folder) == (7, 6)
+    om.save(folder / "model.safetensors", Pair(Gain(8), Gain(9)))
+    assert loaded(folder) == (8, 9)
+
+
+def test_the_indexes_of_other_frameworks_are_passed_over(folder):
+    (folder / INDEX).unlink()
+    for name in "flax_model.msgpack", "tf_model.h5", "pytorch_model.bin":
+        for ending in "index.json", "index.fp16.json", "fp16.index.json":
+            write_index(folder, {"left.w": name}, f"{name}.{ending}")
+    assert loaded(folder) == (5, 6)

@@ -1,10 +1,6 @@
 """What `om.save` and `om.load` keep, and how they match arrays to paths."""
 
-import argparse
-import collections
 import copy
-import dataclasses
-import enum
 import os
 import pickle
 import tracemalloc
@@ -151,54 +147,6 @@ def test_an_array_that_cannot_be_replaced_in_place_is_refused(path):
     target = Gain(0), f32(0)
     with refused(ValueError, "in place", "at 1", keeps=target):
         om.load(path, target)
-
-
-def test_a_python_number_beside_the_modules_is_not_dropped_silently(path):
-    with pytest.warns(UserWarning, match="left out the Python numbers at epoch"):
-        om.save(path, {"model": Gain(), "epoch": 3})
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    epoch: int
-    done: bool
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Registered:
-    best: float
-
-
-@pytest.mark.parametrize(
-    ("value", "paths"),
-    [
-        (True, "x"),
-        (1j, "x"),
-        (enum.IntEnum("Phase", "WARM").WARM, "x"),
-        ([False, {"y": 0.5}], "x.0, x.1.y"),
-        (collections.namedtuple("Point", "a b")(1, "text"), "x.a"),
-        (collections.OrderedDict(a=1), "x.a"),
-        (Registered(0.5), "x.best"),
-        (Progress(3, False), "x.epoch, x.done"),
-        (Progress(np.int32(3), None), "x.epoch"),
-        (frozenset([4]), "x.0"),
-        (argparse.Namespace(rate=0.1), "x.rate"),
-        (list(range(12)), ", ".join(f"x.{i}" for i in range(12))),
-    ],
-)
-def test_every_number_and_flag_that_is_left_out_is_named(path, value, paths):
-    with pytest.warns(UserWarning) as caught:
-        om.save(path, {"model": Gain(), "x": value})
-    (warning,) = caught
-    assert f"numbers at {paths}.\n" in str(warning.message)
-    assert warning.filename == __file__
-
-
-def test_settings_and_stored_scalars_give_no_warning(path):
-    run = {"model": Classifier(), "name": "first", "none": None, "done": np.True_}
-    om.save(path, run)
-    assert safetensors.numpy.load_file(path)["done"]
 
 
 def test_loading_into_an_abstract_model_allocates_each_array_once(path):
