@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Int, PRNGKeyArray, Shaped
 
 import objmod as om
+from objmod.core.jax_internals.traces import current_trace
 from objmod.core.modules.members import BadIndexError, checked_index
-from objmod.core.modules.populations import stack_members, take
+from objmod.core.modules.populations import stack_members
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.core.modules.views import ViewFields, as_view, view_of
 from objmod.core.trees.tree import is_array, leaves_of, map_leaves
@@ -106,7 +107,7 @@ def _unstacked(layers: list[Any]) -> list[Any]:
         if (view := as_view(leaf)) is not None and view.is_whole_member:
             blocks.setdefault(id(view.source), {})[id(leaf)] = view
     copies = {
-        number: take(view.source, view.position.member)
+        number: om.take(view.source, view.position.member)
         for views in blocks.values()
         for number, view in views.items()
         if len(views) == view.position.size
@@ -274,9 +275,10 @@ class Stack(om.Module, Generic[Block]):
 
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:
         """Apply `x = block(x, *args, **kwargs)` for each block. `x` keeps its shapes and dtypes."""
+        outer_trace = current_trace()
 
         def step(x: Any, block: Any) -> tuple[Any, HeldBack]:
-            y, held = hold_back(_caches(block), lambda: block(x, *args, **kwargs))
+            y, held = hold_back(_caches(block), lambda: block(x, *args, **kwargs), outer_trace)
             if isinstance(x, jax.Array) and isinstance(y, jax.Array) and x.shape != y.shape:
                 raise mismatch(self, f"each block to keep the shape {x.shape}", y.shape)
             return y, held
