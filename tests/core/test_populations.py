@@ -6,8 +6,6 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from objmod.core.modules.blending import blend
-from objmod.core.modules.populations import put, stack, take
 from tests.models import (
     Box,
     Cell,
@@ -37,11 +35,11 @@ def cells():
 
 def test_a_stack_is_what_a_map_builds_and_gives_its_members_back():
     members = [*map(member, keys(3))]
-    population = stack(members)
+    population = om.stack(members)
     assert_same(population, om.filter_vmap(member)(keys(3)))
-    assert_same(take(population, 1), members[1])
-    put(population, 0, members[2])
-    assert_same(population, stack([members[2], members[1], members[2]]))
+    assert_same(om.take(population, 1), members[1])
+    om.put(population, 0, members[2])
+    assert_same(population, om.stack([members[2], members[1], members[2]]))
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit])
@@ -49,68 +47,68 @@ def test_a_stack_is_what_a_map_builds_and_gives_its_members_back():
 @pytest.mark.full_run(but=("-1", "[2, 0, -1]"))
 def test_take_indexes_as_numpy_does(index, transform):
     def chosen(index):
-        return stack(map(chosen, index)) if isinstance(index, list) else cells()[index]
+        return om.stack(map(chosen, index)) if isinstance(index, list) else cells()[index]
 
-    assert_same(transform(take)(stack(cells()), jnp.array(index)), chosen(index))
+    assert_same(transform(om.take)(om.stack(cells()), jnp.array(index)), chosen(index))
 
 
 def test_what_is_taken_is_a_copy():
-    population = stack(cells())
+    population = om.stack(cells())
     with unchanged(population):
-        om.filter_jit(take(population, 0), donate=True)(f32(1))
-    assert_same(take(population, slice(1, None)), stack(cells()[1:]))
+        om.filter_jit(om.take(population, 0), donate=True)(f32(1))
+    assert_same(om.take(population, slice(1, None)), om.stack(cells()[1:]))
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit])
 def test_put_writes_several_members_and_the_last_of_a_repeated_index(transform):
-    (a, b, c), population = cells(), stack(cells())
-    transform(put)(population, jnp.array([0, 2, -3]), stack([a, a, b]))
-    assert_same(population, stack([b, b, a]))
-    transform(put)(population, jnp.array([0, 1]), c)
-    assert_same(population, stack([c, c, a]))
+    (a, b, c), population = cells(), om.stack(cells())
+    transform(om.put)(population, jnp.array([0, 2, -3]), om.stack([a, a, b]))
+    assert_same(population, om.stack([b, b, a]))
+    transform(om.put)(population, jnp.array([0, 1]), c)
+    assert_same(population, om.stack([c, c, a]))
 
 
 def test_put_takes_a_filter_or_a_state():
-    expected, population = cells(), stack(cells())
-    put(population, 0, expected[2], filter=om.Param)
-    put(population, 1, {"calls": 7})
+    expected, population = cells(), om.stack(cells())
+    om.put(population, 0, expected[2], filter=om.Param)
+    om.put(population, 1, {"calls": 7})
     expected[0].gain.w, expected[1].calls = f32(2), 7
-    assert_same(population, stack(expected))
+    assert_same(population, om.stack(expected))
     with refused(ValueError, "'gian.*' matches nothing", keeps=population):
-        put(population, 0, expected[2], filter="gian.*")
+        om.put(population, 0, expected[2], filter="gian.*")
 
 
 @pytest.mark.parametrize("index", [3, -4, [0, 3], jnp.array(3), 2**70], ids=str)
 def test_a_concrete_index_out_of_range_raises(index):
-    population = stack(cells())
+    population = om.stack(cells())
     with refused(IndexError, "3 members"):
-        take(population, index)
+        om.take(population, index)
     with refused(om.ObjmodError, "3 members", keeps=population):
-        put(population, index, cells()[0])
+        om.put(population, index, cells()[0])
 
 
 @pytest.mark.parametrize("index", [np.int32(3), np.int32(-4), np.uint32(2**32 - 1)], ids=str)
 def test_a_traced_index_out_of_range_reaches_no_member(index):
-    population = stack(cells())
-    taken = om.filter_jit(take)(population, index)
+    population = om.stack(cells())
+    taken = om.filter_jit(om.take)(population, index)
     assert jnp.isnan(taken.gain.w) and taken.calls != 0
     assert not (taken.rng.key == population.rng.key).any()
-    om.filter_jit(put)(population, index, taken)
-    assert_same(population, stack(cells()))
+    om.filter_jit(om.put)(population, index, taken)
+    assert_same(population, om.stack(cells()))
 
 
 @pytest.mark.parametrize("index", [True, 1.0, np.array([True, False, True]), None, "0"], ids=str)
 def test_an_index_is_made_of_integers(index):
     with refused(TypeError, "an integer"):
-        take(stack(cells()), index)
+        om.take(om.stack(cells()), index)
 
 
 def test_take_is_differentiable_and_works_on_abstract_models():
-    population = stack(cells())
-    grads = om.filter_grad(lambda all: take(all, [1, 1]).gain.w.sum())(population)
+    population = om.stack(cells())
+    grads = om.filter_grad(lambda all: om.take(all, [1, 1]).gain.w.sum())(population)
     assert_close(grads.gain.w, [0, 2, 0])
-    abstract = stack([om.filter_eval_shape(cells)[0]] * 2)
-    assert (abstract.rng.key.shape, take(abstract, 1).rng.key.shape) == ((2,), ())
+    abstract = om.stack([om.filter_eval_shape(cells)[0]] * 2)
+    assert (abstract.rng.key.shape, om.take(abstract, 1).rng.key.shape) == ((2,), ())
 
 
 @pytest.mark.parametrize(
@@ -129,33 +127,33 @@ def test_take_is_differentiable_and_works_on_abstract_models():
 )
 def test_unlike_models_are_refused_with_the_path(one, other, phrase):
     with refused(om.StructureError, phrase, "model 2"):
-        stack([one(), one(), other()])
-    population = stack([one(), one()])
+        om.stack([one(), one(), other()])
+    population = om.stack([one(), one()])
     with refused(om.StructureError, phrase, keeps=population):
-        put(population, 0, other())
+        om.put(population, 0, other())
 
 
 def test_a_tie_between_models_is_refused_unless_it_is_frozen():
     shared = Gain()
     models = [Pair(Gain(), shared), Pair(Gain(), shared)]
     with refused(ValueError, "0 and 1 share right.w"):
-        stack(models)
-    assert stack([models[0]] * 2).right.w.shape == (2,)
+        om.stack(models)
+    assert om.stack([models[0]] * 2).right.w.shape == (2,)
     om.freeze(shared)
-    assert stack(models).right.w.shape == (2,)
+    assert om.stack(models).right.w.shape == (2,)
 
 
 def test_what_is_not_a_population_is_refused():
     with refused(ValueError, "calls is int32[]"):
-        take(Box({"calls": jnp.array(1)}), 0)
+        om.take(Box({"calls": jnp.array(1)}), 0)
     with refused(ValueError, "2 (left.w), 3 (right.w)"):
-        take(Pair(Gain([1, 2]), Gain([1, 2, 3])), 0)
+        om.take(Pair(Gain([1, 2]), Gain([1, 2, 3])), 0)
     with refused(ValueError, "1: not inside a module"):
-        put((Gain([1, 2]), f32([1, 2])), 0, (Gain(), f32(1)))
+        om.put((Gain([1, 2]), f32([1, 2])), 0, (Gain(), f32(1)))
     with refused(ValueError, "no models"):
-        stack([])
+        om.stack([])
     with refused(TypeError, "a list of models"):
-        stack(Gain())
+        om.stack(Gain())
 
 
 def test_blend_moves_the_floating_arrays_alone():
@@ -164,36 +162,36 @@ def test_blend_moves_the_floating_arrays_alone():
     expected = om.clone(target)
     expected.gain.w, expected.last = f32(2), 2.0
     with unchanged(online):
-        blend(target, online, 0.25)
+        om.blend(target, online, 0.25)
     assert_same(target, expected)
-    blend(target, online, 1, om.Buffer)
+    om.blend(target, online, 1, om.Buffer)
     assert (target.gain.w, target.last) == (2, 8)
 
 
 def test_blend_is_exact_at_its_ends_and_keeps_infinities_and_dtypes():
     target, online = Box(f32([1e8, -np.inf, 0.3])), Box(f32([0.1, -np.inf, 0.3]))
     for rate, expected in (0.0, om.clone(target)), (1.0, online):
-        blend(target, online, rate)
+        om.blend(target, online, rate)
         assert target.value.tolist() == expected.value.tolist()
     half = Box(jnp.zeros(3, jnp.bfloat16))
-    blend(half, Box(f32([2, 4, 6])), f32(0.5))
+    om.blend(half, Box(f32([2, 4, 6])), f32(0.5))
     assert half.value.dtype == jnp.bfloat16 and half.value.tolist() == [1, 2, 3]
     with refused(ValueError, "value, which is bfloat16", keeps=half):
-        blend(half, online, 0.005)
+        om.blend(half, online, 0.005)
 
 
 def test_blend_refuses_what_does_not_fit():
     target = Gain([1, 2])
     with refused(TypeError, "om.filter_vmap", keeps=target):
-        blend(target, Gain([3, 4]), f32([0.1, 0.2]))
+        om.blend(target, Gain([3, 4]), f32([0.1, 0.2]))
     with refused(ValueError, "om.blend", "w: has shape (2,)", keeps=target):
-        blend(target, Gain(), 0.5)
+        om.blend(target, Gain(), 0.5)
 
 
 def test_target_networks_in_a_scan():
     def step(agent, i, cond):
         agent.left.w += 1
-        blend(agent.right[0], agent.left, 0.25)
+        om.blend(agent.right[0], agent.left, 0.25)
         cond(i % 2 == 1, lambda: om.update(agent.right[1], agent.left), lambda: None)
 
     eager, scanned = (Pair(Gain(), [Gain(0), Gain(0)]) for _ in range(2))

@@ -11,7 +11,6 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from objmod.core.modules.populations import stack as stacked
 from tests.models import Box, Cell, Counter, Gain, assert_close, assert_same, f32, key, refused
 
 
@@ -96,7 +95,7 @@ def test_each_way_to_loop_does_what_it_would_on_a_list(loop, transform):
     (stack, blocks), run = both(), TRANSFORMS[transform](loop)
     for x in f32(1), f32(2), f32(3):
         assert_close(run(stack, x), loop(blocks, x))
-    assert_same(stack.blocks, stacked(blocks))
+    assert_same(stack.blocks, om.stack(blocks))
 
 
 @pytest.mark.parametrize("transform", [*TRANSFORMS][2:])
@@ -105,17 +104,17 @@ def test_a_loop_works_under_each_transform(transform):
     (stack, blocks), run = both(), TRANSFORMS[transform](lists)
     for x in f32(1), f32(2):
         assert_close(run(stack, x), run(blocks, x))
-    assert_same(stack.blocks, stacked(blocks))
+    assert_same(stack.blocks, om.stack(blocks))
 
 
 def test_gradients_and_optimizers_reach_the_stack():
     stack, blocks = both()
     grads = om.filter_grad(breaks)(stack, f32(1))
-    assert_same(grads.blocks, stacked(om.filter_grad(breaks)(blocks, f32(1))))
+    assert_same(grads.blocks, om.stack(om.filter_grad(breaks)(blocks, f32(1))))
     for block in stack[1], blocks[1]:
         optimizer = om.Optimizer(block, optax.sgd(0.5))
         optimizer.update(block, om.filter_grad(lambda block: block(f32(2)))(block))
-    assert_same(stack.blocks, stacked(blocks))
+    assert_same(stack.blocks, om.stack(blocks))
 
 
 @pytest.mark.parametrize("donate", [False, True])
@@ -131,7 +130,7 @@ def test_a_traced_index_chooses_the_block():
     stack, blocks = both()
     y = om.filter_fori_loop(0, 2, lambda i, x: stack[-1 - i](x), f32(1))
     assert_close(y, forward(blocks[:0:-1], f32(1)))
-    assert_same(stack.blocks, stacked(blocks))
+    assert_same(stack.blocks, om.stack(blocks))
 
 
 @pytest.mark.full_run
@@ -174,7 +173,7 @@ def test_a_copy_of_a_block_is_independent(duplicate):
     block = duplicate(stack[1])
     assert jax.tree.structure(stack[1]) == jax.tree.structure(blocks[1])
     assert_close(block.eval()(f32(1)), om.clone(blocks[1])(f32(1)))
-    assert_same(stack.blocks, stacked(blocks))
+    assert_same(stack.blocks, om.stack(blocks))
 
 
 UNEVEN = {

@@ -4,8 +4,6 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from objmod.core.modules.blending import blend
-from objmod.core.modules.populations import put, stack, take
 from tests.models import Noisy, assert_close, assert_same, plain
 from tests.sharding.meshes import assert_placed, both_axis_types, make_mesh
 
@@ -16,13 +14,13 @@ from tests.sharding.meshes import assert_placed, both_axis_types, make_mesh
 @pytest.mark.full_run(but="jit-members-explicit")
 def test_a_sharded_population_stays_in_its_place(axis_type, spec, transform):
     def exploit(population, index):
-        best = take(population, 3)
-        blend(best, take(population, index[0]), 0.5)
-        put(population, index, best)
-        put(population, 2, take(take(population, index), 0))
+        best = om.take(population, 3)
+        om.blend(best, om.take(population, index[0]), 0.5)
+        om.put(population, index, best)
+        om.put(population, 2, om.take(om.take(population, index), 0))
 
     mesh = make_mesh(axis_type, x=2)
-    expected = stack(Noisy(np.arange(2.0) + seed, seed=seed) for seed in range(4))
+    expected = om.stack(Noisy(np.arange(2.0) + seed, seed=seed) for seed in range(4))
     population = om.shard(om.clone(expected), mesh, {"w": spec, ...: jax.P(*spec[:1])})
     exploit(expected, np.array([0, 1]))
     with jax.set_mesh(mesh):
@@ -45,4 +43,4 @@ def test_a_loop_over_a_sharded_stack(axis_type):
         with jax.set_mesh(mesh):
             y = run(sharded, np.ones(2, np.float32))
         assert_close(plain(y), loop(blocks, 1.0))
-    assert_same(sharded.blocks, stack(blocks))
+    assert_same(sharded.blocks, om.stack(blocks))
