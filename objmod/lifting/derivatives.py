@@ -5,9 +5,9 @@ from typing import Any
 
 from objmod.core.base.errors import BadTypeError
 from objmod.core.base.kinds import Param, is_inexact
-from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.filters import Filter, parameters, warn_of_unused_globs
 from objmod.core.graphs.graph import flatten, survey
-from objmod.core.trees.messages import as_tuple, describe, nothing_matched
+from objmod.core.trees.messages import as_tuple, describe, no_parameters
 from objmod.core.trees.tree import is_array
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.stand_ins import stand_in
@@ -44,11 +44,16 @@ class Differentiable(LiftedCall):
         among_all = self.flat.indices_of(parts)
         for argument, part, indices in zip(self.arguments, parts, among_all, strict=True):
             inexact = [index for index in part.layout.order if is_inexact(part.arrays[index])]
-            matched = set(select(... if is_array(argument) else wrt, part))
+            matched = set(inexact if is_array(argument) or wrt is ... else parameters(wrt, part))
             chosen |= {indices[index] for index in inexact if index in matched}
-            candidates += part.by_path(inexact)
+            candidates += part.by_path(parameters(Param, part))
         if wrt is not Param and not chosen:
-            raise nothing_matched("wrt", wrt, candidates)
+            raise no_parameters("wrt", wrt, candidates)
+        modular = [
+            x for x, argument in zip(parts, self.arguments, strict=True) if not is_array(argument)
+        ]
+        if modular:
+            warn_of_unused_globs(wrt, *modular)
         self.indices = sorted(chosen)
         return [self.flat.arrays[index] for index in self.indices]
 

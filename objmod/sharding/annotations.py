@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.node import MARKS, NO_MARKS, Marks
 from objmod.core.base.origins import caller
-from objmod.core.graphs.filters import first_matches, matcher
+from objmod.core.graphs.filters import first_matches, matching, unused_globs
 from objmod.core.graphs.graph import Flat, survey
 from objmod.core.graphs.layout import ROOT
 from objmod.core.modules.shared import Shared
@@ -51,7 +51,7 @@ def annotate(obj: T, rules: Mapping[Any, PartitionSpec]) -> T:
             continue
         node, path = flat.layout.owners[index]
         if node == ROOT:
-            problems.append(f"{path}: not inside a module; hold it in an om.Shared")
+            problems.append(f"{path}: not inside a module. {flat.how_to_hold(path)}")
         elif len(spec) > array.ndim:
             problems.append(f"{flat.layout.paths[index]}: {spec} is too long for {describe(array)}")
         entries.setdefault(node, {})[path] = path, array.ndim, spec
@@ -77,13 +77,14 @@ def annotations_of(flat: Flat) -> dict[int, PartitionSpec]:
         for path, rank, spec in _marks(module).specs
     }
     # An `om.Shared` that is put in an annotated field stands for the array that was there.
-    nodes = {id(module): node for node, module in enumerate(flat.modules)}
-    for (node, path), entry in list(entries.items()):
-        if (
-            isinstance(value := fields_of(flat.modules[node]).get(path), Shared)
-            and id(value) in nodes
-        ):
-            entries.setdefault((nodes[id(value)], "value"), entry)
+    for node, members in flat.layout.members.items():
+        for path, target, is_array, _ in members:
+            if (
+                (node, path) in entries
+                and not is_array
+                and isinstance(flat.modules[target], Shared)
+            ):
+                entries.setdefault((target, "value"), entries[node, path])
     return {
         index: _restacked(*entries[owner], flat.arrays[index].ndim)
         for index, owner in enumerate(flat.layout.owners)
@@ -112,11 +113,12 @@ def check_rules(name: str, rules: Any) -> None:
 
 
 def unused_rules(name: str, filters: Iterable[Any], flat: Flat) -> list[str]:
-    """A warning for each rule that matches nothing."""
+    """A warning for each rule that matches nothing, or else for each such glob in it."""
     return [
-        str(nothing_matched(f"A rule of {name}", filter, flat.layout.ordered_paths))
+        str(nothing_matched(f"A rule of {name}", unused, flat.layout.ordered_paths))
         for filter in filters
-        if filter is not ... and not any(map(matcher(filter, flat), flat.layout.order))
+        if filter is not ...
+        for unused in (unused_globs(filter, flat) if matching(filter, flat) else [filter])
     ]
 
 

@@ -54,7 +54,7 @@ def refuse_unwritable(caller: str, obj: Any, flat: Flat) -> None:
     if stuck := [flat.layout.paths[i] or "the root" for i, ok in enumerate(flags) if not ok]:
         raise BadValueError(
             f"{caller} works in place, and cannot replace the arrays at {abridge(stuck)}.\n"
-            "Hold them in a module, a list or a dict."
+            "Hold them in a field of an om.Module, or in a list or a dict."
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from jax.sharding import Mesh, PartitionSpec
 
 from objmod.core.base.errors import BadTypeError, BadValueError
-from objmod.core.graphs.filters import first_matches, matcher, select
+from objmod.core.graphs.filters import first_matches, matcher, matching
 from objmod.core.graphs.graph import Flat
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.trees.messages import describe, listing
@@ -98,7 +98,7 @@ def _choose(
 
 
 def _refuse_absent_model(flat: Flat, rules: Rules) -> None:
-    idle = [filter for filter in rules if not select(filter, flat)]
+    idle = [filter for filter in rules if not matching(filter, flat)]
     if idle or not rules:
         fault = f"The rule for {describe(idle[0])} matches nothing" if idle else "There is no rule"
         raise BadValueError(

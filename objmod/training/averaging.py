@@ -11,17 +11,18 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from objmod.core.base.errors import BadValueError
 from objmod.core.base.kinds import Param, is_inexact
-from objmod.core.graphs.filters import Filter
+from objmod.core.graphs.filters import Filter, matching, warn_of_unused_globs
+from objmod.core.graphs.graph import Flat, survey
 from objmod.core.modules.fields import buffer
-from objmod.core.modules.module import Module
-from objmod.core.modules.state import State, clone, state, update
+from objmod.core.modules.state import State, clone, update
 from objmod.core.scopes.scope import write_all
 from objmod.core.trees.messages import abridge, describe, nothing_matched
+from objmod.training.following import Follower, moves_of, note_left_out, trail_of
 
 T = TypeVar("T")
 
 
-class MovingAverage(Module):
+class MovingAverage(Follower):
     """An exponential moving average of a model's arrays. It does not hold the model.
 
     The average is corrected for its start, as Adam's moments are: after one update it equals the
@@ -58,13 +59,17 @@ class MovingAverage(Module):
                 "To try several, make and update the average under om.filter_vmap."
             )
         self.decay = decay
-        chosen = _inexact(model, wrt)
+        flat = survey(model)
+        chosen = _inexact(flat, wrt)
         if not chosen:
-            raise nothing_matched("om.MovingAverage's wrt", wrt, list(_inexact(model, ...)))
+            raise nothing_matched("om.MovingAverage's wrt", wrt, list(_inexact(flat, ...)))
+        warn_of_unused_globs(wrt, flat)
         # Copies, so that donating the model's arrays leaves these whole.
         self.average = {path: jnp.array(x, _at_least_float32(x)) for path, x in chosen.items()}
         self.step = jnp.zeros((), jnp.int32)
         self.wrt = wrt
+        note_left_out(self, flat, wrt, chosen)
+        trail_of(self).learn(model, flat, chosen)
 
     if not TYPE_CHECKING:  # with this in sight, type checkers would accept a misspelt field
 
@@ -100,11 +105,11 @@ class MovingAverage(Module):
         arrays = jax.lax.stop_gradient(self._arrays_of(model))
         step = self.step + 1
         share = _share(self.decay, step)
-        self.average = {
+        average = {
             path: old + share.astype(old.dtype) * (arrays[path].astype(old.dtype) - old)
             for path, old in self.average.items()
         }
-        self.step = step
+        write_all([(self, "average", average), (self, "step", step)])
 
     def averaged(self, model: T) -> T:
         """A clone of `model` that holds the averages, in the model's dtypes.
@@ -124,14 +129,17 @@ class MovingAverage(Module):
 
     def _arrays_of(self, model: Any) -> State:
         """The model's array for each average. One frozen since then is still followed."""
-        arrays, average = state(model), self.average
-        new = [path for path in _inexact(model, self.wrt) if path not in average]
+        flat, average = survey(model), self.average
+        arrays = flat.by_path(flat.layout.order)
+        new = [path for path in _inexact(flat, self.wrt) if path not in average]
         gone = [p for p, x in average.items() if p not in arrays or arrays[p].shape != x.shape]
+        gone += [path for path in moves_of(self, flat) if path not in gone]
         if new or gone:
             raise BadValueError(
                 f"The model has changed since this average was made. New: {abridge(new)}. "
-                f"Gone or reshaped: {abridge(gone)}.\nMake a new om.MovingAverage(model)."
+                f"Gone, moved or reshaped: {abridge(gone)}.\nMake a new om.MovingAverage(model)."
             )
+        trail_of(self).learn(model, flat, average)
         return {path: arrays[path] for path in average}
 
 
@@ -146,8 +154,8 @@ def _share(decay: Any, step: Int[Array, ""]) -> Float[Array, ""]:
     return jnp.where(is_valid, share, jnp.nan)  # a traced decay could not be checked before
 
 
-def _inexact(model: Any, wrt: Filter) -> State:
-    return {path: array for path, array in state(model, wrt).items() if is_inexact(array)}
+def _inexact(flat: Flat, wrt: Filter) -> State:
+    return flat.by_path(i for i in matching(wrt, flat) if is_inexact(flat.arrays[i]))
 
 
 def _at_least_float32(array: Any) -> Any:

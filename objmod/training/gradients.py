@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
+import optax
 
 from objmod.core.base.errors import BadValueError
 from objmod.core.base.kinds import is_inexact
@@ -13,6 +14,7 @@ from objmod.core.graphs.layout import Layout
 from objmod.core.modules.state import State
 from objmod.core.trees.messages import describe, listing
 from objmod.training.groups import descent
+from objmod.training.optax_states import nodes_of
 
 
 def gradients_for(
@@ -49,12 +51,16 @@ def is_function(name: str, value: Any) -> bool:
     return name.endswith("_fn") if isinstance(value, Node) else callable(value)
 
 
-def extra_for(name: str, value: Any, params: State, active: Collection[str], layout: Layout) -> Any:
+def extra_for(
+    name: str, value: Any, params: State, active: Collection[str], layout: Layout, opt_state: Any
+) -> Any:
     """One of the keyword arguments for the transformation's `update`."""
     if is_function(name, value):
         if name == "grad_fn":  # SAM steps along what this gives, as along the gradient
             return lambda *args, **kwargs: descent(value(*args, **kwargs))
         return value
     if flatten_unchecked(value).modules:
-        return gradients_for(value, params, active, layout)
-    return value
+        value = gradients_for(value, params, active, layout)
+    # Of optax's line searches, one conjugates `grad` by itself and the other expects that done.
+    is_conjugated_there = nodes_of(opt_state, optax.ScaleByBacktrackingLinesearchState)
+    return descent(value) if name == "grad" and not is_conjugated_there else value

@@ -4,18 +4,21 @@ An optimizer begins with one group, and `add` gives it another. An array is *idl
 has state for it but does not move it, because it is frozen or a later group has taken it over.
 """
 
+import hashlib
 import numbers
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from objmod.core.base.errors import BadTypeError, BadValueError
+from objmod.core.base.origins import is_library
 from objmod.core.base.pickling import pickled_as
 from objmod.core.closures.fingerprints import fingerprint, parts_within
 from objmod.core.modules.state import State
@@ -68,6 +71,43 @@ class Group(NamedTuple):
         stepped: Any = optax.apply_updates(params, updates)
         return group, entries, stepped
 
+    def has_moments(self, state: State) -> bool:
+        """Whether any of its state depends on which array is where."""
+        entries = [state[path] for path in self.entries()]
+        return any(x.ndim for x in entries) or bool(
+            parameters_of(self.optax_state(state), self.paths)
+        )
+
+    def renamed(self, state: State, names: Mapping[str, str | None]) -> tuple["Group", State]:
+        """The group and its entries with a new path for each parameter, or without it."""
+        opt_state = self.optax_state(state)
+        if all(names[path] == path for path in self.paths):
+            return self.holding(opt_state)
+        owned = parameters_of(opt_state, self.paths)
+        others = [x for keys, x in jax.tree.leaves_with_path(opt_state) if keys not in owned]
+        dicts = [part for part in parts_within(self.update) if isinstance(part, dict)]
+        if (
+            nodes_of(opt_state, optax.MaskedState)
+            or any(x.ndim for x in others)
+            or any(part.keys() == set(self.paths) for part in dicts)
+        ):
+            raise BadValueError(
+                "Arrays of the model have moved or gone, and this optimizer's masks, labels or "
+                "joint state cannot follow.\nMake a new om.Optimizer(model, tx)."
+            )
+        above = {keys[:count] for keys in owned for count in range(len(keys))}
+
+        def rename(keys: Any, node: Any) -> Any:
+            is_renamed = keys in above and is_by_path(node)
+            return {names[p]: x for p, x in node.items() if names[p]} if is_renamed else node
+
+        def is_by_path(node: Any) -> bool:
+            return type(node) is dict and node.keys() == set(self.paths)
+
+        paths = tuple(filter(None, map(names.get, self.paths)))
+        renamed = jax.tree.map_with_path(rename, opt_state, is_leaf=is_by_path)
+        return self._replace(paths=paths).holding(renamed)
+
     def transformation(self, is_original: bool) -> optax.GradientTransformation:
         """Unless `is_original`, a shared trace may have swapped `update` for a look-alike."""
         if (init := _inits.get(self.update)) is None:
@@ -96,6 +136,21 @@ def new_group(tx: Any, params: State, number: int) -> tuple[Group, State]:
     update = tx.update if isinstance(tx.update, FunctionType) else _hidden(tx)
     _remember(update, tx.init)
     return Group(update, tuple(params), None, number).holding(opt_state)
+
+
+def digest(init: Callable[..., Any]) -> str:
+    """Of the user's code in `init` and the texts that it holds, alike in every process."""
+    own = [
+        x for x in parts_within(init) if type(x) is FunctionType and not is_library(x.__module__)
+    ]
+    parts = [part for function in own for part in parts_within(function)]
+    codes = [part.__code__ for part in parts if type(part) is FunctionType]
+    found: list[Any] = [part for part in parts if isinstance(part, str | type | np.dtype)]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+        constants = [x for x in code.co_consts if not isinstance(x, CodeType | frozenset)]
+        found.append((code.co_code, code.co_names, constants))
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16] if own else ""
 
 
 def _remember(update: Callable[..., Any], init: Callable[..., Any]) -> None:

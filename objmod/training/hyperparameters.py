@@ -2,8 +2,7 @@
 
 Users edit them in plain dicts, which tell nobody. So the optimizer *settles* its state whenever it
 is next read: each entry that is not an array becomes one. A warm jitted call reads the dict
-directly, but JAX does not take such an entry for the array that it expects, so the call goes the
-slow way and is settled too.
+directly, so it looks at the settings and settles them first.
 """
 
 import dataclasses
@@ -16,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from objmod.core.base.kinds import is_inexact
+from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.scopes.slots import storable
 from objmod.core.trees.tree import array_types, is_array
 from objmod.training.optax_states import name_of, nodes_of
@@ -30,7 +31,7 @@ class Lent:
 
 
 def is_setting(path: str) -> bool:
-    return path.split(".")[-2:-1] == ["hyperparams"]
+    return "hyperparams." in path and path.split(".")[-2:-1] == ["hyperparams"]
 
 
 def settings_in(opt_state: Any, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -45,18 +46,26 @@ def settle(state: dict[str, Any], step: Any) -> None:
     """Turn what a user put in `state` into arrays, in place."""
     if array_types.issuperset(map(type, state.values())):
         return
-    for path, value in state.items():
-        if isinstance(value, Lent):
+    for path in [path for path, value in state.items() if type(value) not in array_types]:
+        if isinstance(value := state[path], Lent):
             value = state[path] = value.settings[value.name]
         if isinstance(value, numbers.Number | np.ndarray):
-            with jax.ensure_compile_time_eval():  # or a trace that reads it would leave a tracer
-                state[path] = storable(_as_array(value, path, state, step))
+            if current_trace() is EAGER:
+                state[path] = _as_array(value, path, state, step)
+            else:
+                with jax.ensure_compile_time_eval():  # or the state would be left with a tracer
+                    state[path] = _as_array(value, path, state, step)
+
+
+# This puts a small array on a device several times sooner than `jax.device_put` does.
+_on_device = jax.jit(lambda array: array)
 
 
 def _as_array(value: Any, path: str, state: dict[str, Any], step: Any) -> Any:
     if not is_setting(path) or isinstance(value, np.ndarray):
-        return jnp.array(value)
+        return storable(jnp.array(value))
     # The array that was replaced is gone, but optax gives all floating settings one dtype.
-    others = [x.dtype for p, x in state.items() if is_setting(p) and is_array(x)]
-    dtype = next((x for x in others if jnp.issubdtype(x, jnp.floating)), float)
-    return jnp.full(getattr(step, "shape", ()), value, dtype)
+    others = (x for p, x in state.items() if is_setting(p) and is_array(x))
+    dtype = next((x.dtype for x in others if is_inexact(x)), np.dtype(float))
+    array = np.full(getattr(step, "shape", ()), value, jax.dtypes.canonicalize_dtype(dtype))
+    return storable(_on_device(array))

@@ -6,11 +6,11 @@ from typing import Any
 import optax
 
 from objmod.core.base.errors import BadTypeError
-from objmod.core.base.kinds import Param
+from objmod.core.base.kinds import Param, is_inexact
 from objmod.core.closures.fingerprints import parts_within
 from objmod.core.closures.walk import cell_value
-from objmod.core.graphs.filters import All, Filter, Not, matcher, select
-from objmod.core.graphs.graph import survey
+from objmod.core.graphs.filters import All, Filter, Not, matcher, parameters, warn_of_unused_globs
+from objmod.core.graphs.graph import Flat, survey
 from objmod.core.trees.messages import describe
 
 
@@ -31,7 +31,17 @@ def mask(model: Any, filter: Filter, *, wrt: Filter = Param) -> dict[str, bool]:
     """
     flat = survey(model)
     matches = matcher(filter, flat)
-    return {flat.layout.paths[index]: matches(index) for index in select(wrt, flat)}
+    chosen = {flat.layout.paths[index]: matches(index) for index in trainable(wrt, flat)}
+    warn_of_unused_globs((filter, wrt), flat)
+    return chosen
+
+
+def trainable(wrt: Filter, flat: Flat) -> list[int]:
+    """The indices of the arrays that an optimizer keeps state for."""
+    arrays = flat.arrays
+    return [
+        i for i in parameters(wrt, flat) if is_inexact(arrays[i]) or issubclass(flat.kind(i), Param)
+    ]
 
 
 def refuse_bare_filters(tx: Any) -> None:

@@ -114,7 +114,7 @@ def _add(total: Any, rest: Any, value: Any) -> tuple[Any, Any]:
     return new, jnp.where(finite, value - (jnp.where(finite, new, 0) - total), 0)
 
 
-class Accuracy(Mean):
+class Accuracy(Mean, init=False):
     """The share of examples whose largest logit is at their label.
 
     Examples:

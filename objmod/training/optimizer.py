@@ -1,44 +1,54 @@
 """An optax transformation and its state, as a module."""
 
-import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Int
 
 from objmod.core.base.errors import BadValueError, ObjmodError
 from objmod.core.base.kinds import OptState, Param, is_inexact
 from objmod.core.base.node import MARKS, NO_MARKS, Fields
-from objmod.core.graphs.filters import Filter, select
-from objmod.core.graphs.graph import Flat, survey
+from objmod.core.base.origins import warn_caller
+from objmod.core.graphs.filters import Filter, warn_of_unused_globs
+from objmod.core.graphs.graph import Flat, flatten_unchecked, survey
+from objmod.core.graphs.running import source_of
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.modules.fields import field, number_as_array
-from objmod.core.modules.module import Module
 from objmod.core.modules.state import State
-from objmod.core.scopes.scope import local, writable_fields
-from objmod.core.trees.messages import abridge, describe, listing, nothing_matched
+from objmod.core.scopes.scope import local, write_all
+from objmod.core.scopes.shifts import Moves
+from objmod.core.scopes.slots import slot_writes, storable
+from objmod.core.trees.messages import abridge, describe, listing, no_parameters
+from objmod.core.trees.storable import refuse_unstorable
 from objmod.lifting.lift import atomically
+from objmod.training.following import Follower, moves_of, note_left_out, trail_of
 from objmod.training.gradients import extra_for, gradients_for, is_function
-from objmod.training.groups import Group, check_entries, check_transformation, new_group
+from objmod.training.groups import Group, check_entries, check_transformation, digest, new_group
 from objmod.training.hyperparameters import Lent, is_setting, settings_in, settle
-from objmod.training.idling import note_step, sat_out
-from objmod.training.optax_states import counted_parameters, nodes_of
+from objmod.training.idling import as_bits, as_paths, counted, watch_frozen
+from objmod.training.masks import trainable
+from objmod.training.optax_states import nodes_of
 
 # The optimizers that a constructor made, by their id and that of the `update` they were given.
 _originals: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+_FOR_STASHES = (
+    "To look at a value, pass it to om.record and read it with om.capture. To keep it, declare "
+    "its field with om.buffer()."
+)
 
 
-class Optimizer(Module):
+class Optimizer(Follower):
     """Trains a model with an optax transformation. It does not hold the model.
 
     Args:
         model: A module, or a pytree of modules.
-        tx: An optax transformation. It, its masks and its labels see `om.state(model, wrt)`.
-        wrt: Which arrays to train; see `om.state`.
+        tx: An optax transformation. It, its masks and its labels see the trained arrays, by path.
+        wrt: Which parameters to train; see `om.state`. A buffer is taken only where its kind is
+            named, as in `om.All(om.Buffer, "encoder")`.
 
     Attributes:
         step: The number of updates so far.
@@ -55,21 +65,27 @@ class Optimizer(Module):
     """
 
     step: Int[Array, ""] = field(kind=OptState)
-    state: dict[str, Shaped[Array, "..."]] = field(kind=OptState)
+    state: dict[str, Any] = field(kind=OptState)
     wrt: Any
     _groups: tuple[Group, ...] = field(repr=False)
+    _sat_out: int = field(default=0, init=False, repr=False)  # see `idling.py`
+    # Optimizers that `add` would start by different code must not share a trace.
+    _init_digest: str = field(default="", init=False, repr=False)
 
     def __init__(self, model: Any, tx: Any, wrt: Filter = Param):
         check_transformation(tx, "om.Optimizer", "model")
         flat = survey(model)
-        params = flat.by_path(select(wrt, flat))
+        params = flat.by_path(trainable(wrt, flat))
         if not params:
-            raise nothing_matched("om.Optimizer's wrt", wrt, flat.layout.ordered_paths)
-        _warn_of_false_ties(params, stacklevel=5)
+            raise no_parameters("om.Optimizer's wrt", wrt, [*flat.by_path(trainable(Param, flat))])
+        warn_of_unused_globs(wrt, flat)
+        _warn_of_false_ties(params)
         group, state = new_group(tx, params, 0)
         self.step = jnp.zeros((), jnp.int32)
-        self.wrt = wrt
-        self._store([group], state)
+        self.wrt, self._init_digest = wrt, digest(tx.init)
+        self._groups, self.state, self._sat_out = (group,), state, 0
+        note_left_out(self, flat, wrt, params)
+        self._learn(model, flat)
         _originals[id(self), id(group.update)] = self
 
     def update(self, model: Any, grads: Any, **extra: Any) -> None:
@@ -78,7 +94,7 @@ class Optimizer(Module):
         Args:
             model: The model that this optimizer was made for, or one of the same structure.
                 Arrays frozen since then are left unchanged.
-            grads: A gradient module, or a dict like `om.state(model, wrt)`. Pass complex
+            grads: A gradient module, or a dict of gradients by path. Pass complex
                 gradients as JAX gives them: they are conjugated here.
             **extra: Passed to the transformation's `update`. Gradient modules become dicts.
 
@@ -88,10 +104,13 @@ class Optimizer(Module):
             >>> print(model.value)
             2.0
         """
+        self._refuse_stack("Update")
         flat, groups = survey(model), self._groups
         layout, before = flat.layout, self._checked_state(groups)
         trainer = {path: group.number for group in groups for path in group.paths}
-        active = _active(flat, self.wrt, trainer)
+        active = _active(flat, self.wrt, trainer, grads)
+        self._refuse_moved(flat, before)
+        self._refuse_late(active, before)
         if len(groups) > 1 and (names := [k for k, v in extra.items() if is_function(k, v)]):
             raise BadValueError(
                 f"`{names[0]}` is a function of all the trained arrays, but optimizer.add has put "
@@ -104,7 +123,9 @@ class Optimizer(Module):
             opt_state = group.optax_state(before)
             private = nodes_of(opt_state, optax.contrib.DifferentiallyPrivateAggregateState)
             gradient = gradients_for(grads, params, moved, layout, per_example=bool(private))
-            options = {k: extra_for(k, v, params, moved, layout) for k, v in extra.items()}
+            options = {
+                k: extra_for(k, v, params, moved, layout, opt_state) for k, v in extra.items()
+            }
             idle = params.keys() - moved
             group, entries, new = group.step(before, params, gradient, idle, options)
             _refuse_reshaped(params, new)
@@ -112,21 +133,25 @@ class Optimizer(Module):
             state |= entries
             groups_after.append(group)
         _refuse_reshaped(before, state)
-        writable_fields(self, "step")  # if this raises, the model must not have moved
-        note_step(self, active, trainer.keys() - active, lambda: _counted(groups, before, trainer))
-        flat.write(stepped)
-        self.step += 1
-        self._store(groups_after, state)
+        # One write, so that neither Ctrl-C nor another thread finds half a step.
+        writes = slot_writes((flat.slots[index], array) for index, array in stepped.items())
+        state = {path: storable(array) for path, array in state.items()}
+        new_fields = {"step": self.step + 1, "_groups": tuple(groups_after), "state": state}
+        refuse_unstorable(new_fields, "An optimizer")
+        self._learn(model, flat)
+        write_all(writes + [(self, name, value) for name, value in new_fields.items()])
+        trail_of(self).seen_idle |= trainer.keys() - active
 
     def add(self, model: Any, wrt: Filter, tx: Any = None) -> None:
         """Start training more arrays, with a state and a count of their own. The rest is kept.
 
         The new arrays form a group that is stepped apart from the others, so a schedule starts
-        again for them, and clipping by the global norm sees one group at a time.
+        again for them, and clipping by the global norm sees one group at a time. If layers
+        were inserted, removed, reordered or tied, this also moves their state along with them.
 
         Args:
             model: As for `update`.
-            wrt: Which arrays to add, of those that are not frozen. The ones that the optimizer
+            wrt: Which parameters to add, of those that are not frozen. The ones that the optimizer
                 has already are left alone, unless there are no others: then they start afresh.
             tx: Their transformation. By default it is the first one, with its present settings.
 
@@ -137,16 +162,39 @@ class Optimizer(Module):
             >>> list(optimizer.state)
             ['0.trace.bias', 'group1.0.trace.weight']
         """
-        if self.step.ndim:
-            raise BadValueError(
-                f"This is a stack of optimizers, of shape {self.step.shape}.\n"
-                "Add to it as a mapped argument of om.filter_vmap."
-            )
-        groups = self._groups
-        state, params = self._checked_state(groups), self._to_add(survey(model), wrt, groups)
+        self._refuse_stack("Add to")
         if tx is not None:
             check_transformation(tx, "optimizer.add", "model, wrt")
-        _warn_of_false_ties(params, stacklevel=3)
+        flat = survey(model)
+        names = _present_paths(flat, trained_paths(self), moves_of(self, flat))
+        groups, state = [], {}
+        for group in self._groups:
+            group, entries = group.renamed(self._checked_state(self._groups), names)
+            groups.append(group)
+            state |= entries
+        late = {new for path in self._late() if (new := names.get(path))}
+        has_moved = any(old != new for old, new in names.items())
+        params = _to_add(flat, wrt, groups, late, has_moved)
+        warn_of_unused_globs(wrt, flat)
+        if params:
+            _warn_of_false_ties(params)
+            group, entries = self._new_group(params, tx, state)
+            groups.append(group)
+            state |= entries
+
+        def write() -> None:
+            self.wrt = self.wrt if wrt is self.wrt else (self.wrt, wrt)
+            self._groups, self.state, self._moves = tuple(groups), state, None
+            self._sat_out = as_bits((late - params.keys()) & counted(groups, state), groups)
+            note_left_out(self, flat, wrt, trained_paths(self))
+
+        atomically(write)
+        trail = trail_of(self)
+        trail.frozen_at, trail.seen_idle = {}, late - params.keys()
+        self._learn(model, flat, [path for group in groups for path in group.paths])
+
+    def _new_group(self, params: State, tx: Any, state: State) -> tuple[Group, State]:
+        groups = self._groups
         is_eager = local.scope is None and current_trace() is EAGER
         is_original = is_eager and (id(self), id(groups[0].update)) in _originals
         start = groups[0].transformation(is_original) if tx is None else tx
@@ -163,14 +211,7 @@ class Optimizer(Module):
         if tx is None:  # copies, since an array that is held twice cannot be donated
             settings = {group.prefix + p: x for p, x in state.items() if is_setting(p)}
             entries |= {path: jnp.copy(x) for path, x in settings.items() if path in entries}
-
-        def write() -> None:
-            self.wrt = self.wrt if wrt is self.wrt else (self.wrt, wrt)
-            self._store([*groups, group], state | entries)
-
-        atomically(write)
-        for path in params:
-            sat_out(self).pop(path, None)
+        return group, entries
 
     @property
     def optax_state(self) -> Any:
@@ -241,9 +282,39 @@ class Optimizer(Module):
             fields = self._objmod_values
             fields["state"] = fields["state"] | {f"{path}.{k}": Lent(settings, k) for k in settings}
 
-    def _store(self, groups: Sequence[Group], state: State) -> None:
-        self._groups = tuple(groups)
-        self.state = state
+    def _refuse_stack(self, action: str) -> None:
+        if self.step.ndim:
+            raise BadValueError(
+                f"This is a stack of optimizers, of shape {self.step.shape}.\n"
+                f"{action} it as a mapped argument of om.filter_vmap."
+            )
+
+    def _refuse_moved(self, flat: Flat, state: State) -> None:
+        moves = moves_of(self, flat)
+        if moves and any(group.has_moments(state) for group in self._groups):
+            raise BadValueError(
+                f"Arrays have changed places since the last step: {abridge([*moves])}.\n"
+                "Call optimizer.add(model, optimizer.wrt), which moves their state with them."
+            )
+
+    def _late(self) -> set[str]:
+        """The paths that sat out a step."""
+        return as_paths(self._sat_out, self._groups) | trail_of(self).seen_idle
+
+    def _refuse_late(self, active: Collection[str], state: State) -> None:
+        back = self._late().intersection(active)
+        if back and (late := sorted(back & counted(self._groups, state))):
+            raise BadValueError(
+                f"The optimizer counted steps while {abridge(late)} was frozen, so its steps would "
+                "be several times too large.\nAfter om.unfreeze, call optimizer.add(model, wrt) "
+                "with a filter for those arrays, which starts their state and count afresh.\n"
+                "To train parts in turn, give each an optimizer of its own."
+            )
+
+    def _learn(self, model: Any, flat: Flat, paths: Iterable[str] = ()) -> None:
+        trail = trail_of(self)
+        trail.learn(model, flat, paths or trained_paths(self))
+        watch_frozen(source_of(self), trail)
 
     def _checked_state(self, groups: Sequence[Group]) -> State:
         state = dict(self.state)
@@ -251,61 +322,80 @@ class Optimizer(Module):
         check_entries(state, groups)
         return state
 
-    def _to_add(self, flat: Flat, wrt: Filter, groups: Sequence[Group]) -> State:
-        unfrozen = [i for i in select(wrt, flat) if i not in flat.layout.frozen]
-        matched = flat.by_path(i for i in unfrozen if is_inexact(flat.arrays[i]))
-        known = {path for group in groups for path in group.paths}
-        if new := {path: array for path, array in matched.items() if path not in known}:
-            return new
-        training = known - flat.by_path(flat.layout.frozen).keys() - sat_out(self).keys()
-        # A filter such as `om.Param`, given once too often, must not wipe all that was learned.
-        if not matched or (training and training <= matched.keys()):
-            others = [path for path in flat.layout.ordered_paths if path not in training]
-            raise BadValueError(
-                f"optimizer.add: {describe(wrt)} matches nothing new that is not frozen.\n"
-                f"Call om.unfreeze first, and name only the arrays to start: {abridge(others)}."
-            )
-        return matched
+
+def _to_add(
+    flat: Flat, wrt: Filter, groups: Sequence[Group], late: set[str], has_moved: bool
+) -> State:
+    unfrozen = [i for i in trainable(wrt, flat) if i not in flat.layout.frozen]
+    matched = flat.by_path(i for i in unfrozen if is_inexact(flat.arrays[i]))
+    known = {path for group in groups for path in group.paths}
+    new = {path: x for path, x in matched.items() if path not in known or path in late}
+    if new or has_moved:
+        return new
+    training = known - flat.by_path(flat.layout.frozen).keys() - late
+    # A filter such as `om.Param`, given once too often, must not wipe all that was learned.
+    if not matched or (training and training <= matched.keys()):
+        others = [path for path in flat.layout.ordered_paths if path not in training]
+        raise BadValueError(
+            f"optimizer.add: {describe(wrt)} matches nothing new that is not frozen.\n"
+            f"Call om.unfreeze first, and name only the arrays to start: {abridge(others)}."
+        )
+    return matched
+
+
+def _present_paths(flat: Flat, known: set[str], moves: Moves) -> dict[str, str | None]:
+    """Where the array of each `known` path is now, if anywhere."""
+    layout, names, taken = flat.layout, {}, set()
+    # An array that moved comes first, since whatever had its new path has gone or moved too.
+    for old in sorted(known, key=lambda path: (path not in moves, path)):
+        path = moves.get(old, old)
+        if path is not None and path not in layout.index_of:
+            path = f"{path}.value"  # it may have been tied
+        names[old] = path if path in layout.index_of and path not in taken else None
+        taken.add(path)
+    return names
 
 
 def trained_paths(optimizer: Optimizer) -> set[str]:
     return {path for group in optimizer._groups for path in group.paths}
 
 
-def _active(flat: Flat, wrt: Filter, known: dict[str, int]) -> dict[str, int]:
+def _active(flat: Flat, wrt: Filter, known: dict[str, int], grads: Any) -> dict[str, int]:
     """The index of each array that a step moves, by path."""
     layout = flat.layout
-    active = {layout.paths[i]: i for i in select(wrt, flat) if i not in layout.frozen}
+    active = {layout.paths[i]: i for i in trainable(wrt, flat) if i not in layout.frozen}
     new = [path for path, i in active.items() if path not in known and is_inexact(flat.arrays[i])]
+    given = flatten_unchecked(grads).layout if new else layout
+    if stashed := [path for path in new if given.find(path) is None]:
+        raise BadValueError(
+            f"{abridge(stashed)} is new to this optimizer and has no gradient, as if the forward "
+            f"pass had stored it.\n{_FOR_STASHES}"
+        )
     gone = [path for path in known if path not in layout.index_of]
     if new or gone:
-        add = "" if gone else "Call optimizer.add(model, wrt) to train the new arrays too. "
+        slots = [flat.slots[active[path]] for path in new]
+        may_be_stash = any(_is_optional(slot.module, slot.field) for slot in slots)
         raise BadValueError(
             f"The model has changed since this optimizer was made. New: {abridge(new)}. "
-            f"Gone: {abridge(gone)}.\n{add}To start again, make a new om.Optimizer(model, tx)."
+            f"Gone: {abridge(gone)}.\nCall optimizer.add(model, wrt) to go on with the arrays as "
+            "they are now. To start again, make a new om.Optimizer(model, tx)."
+            + f"\nIf the forward pass stored it: {_FOR_STASHES}"
+            * may_be_stash
         )
-    if loose := [path for path, index in active.items() if flat.slots[index].is_loose]:
-        raise BadValueError(
-            f"{abridge(loose)} is not inside a module, so it cannot be updated in place.\n"
-            "Hold it in an om.Shared."
-        )
+    flat.refuse_loose(active.values(), "updated")
     return active
 
 
-def _counted(groups: Sequence[Group], state: State, trainer: dict[str, int]) -> set[str]:
-    return {
-        path
-        for group in groups
-        for path in counted_parameters(group.optax_state(state), group.paths)
-        if trainer[path] == group.number
-    }
+def _is_optional(module: Any, name: str) -> bool:
+    declared = module._objmod_fields.get(name) if module is not None else None
+    return declared is not None and (declared.default is None or callable(declared.default_factory))
 
 
 def _refuse_reshaped(old: State, new: State) -> None:
     if changed := [path for path in old if path in new and old[path].shape != new[path].shape]:
         raise BadValueError(
             f"A shape has changed since this optimizer was made: {abridge(changed)}.\n"
-            "Make a new om.Optimizer(model, tx)."
+            "Make a new om.Optimizer(model, tx). If the forward pass stored it, see om.record."
         )
 
 
@@ -315,13 +405,12 @@ def _placed_like(new: Any, old: Any) -> Any:
     return new if jax.typeof(new).sharding == sharding else jax.sharding.reshard(new, sharding)
 
 
-def _warn_of_false_ties(params: State, stacklevel: int) -> None:
+def _warn_of_false_ties(params: State) -> None:
     first_paths: dict[int, str] = {}
     for path, array in params.items():
         if first_paths.setdefault(id(array), path) != path:
-            warnings.warn(
+            warn_caller(
                 f"{first_paths[id(array)]} and {path} hold the same array, which does not tie "
                 "them: they will be trained apart.\nTo tie them, hold one om.Shared(array) in "
-                "both places; to keep them apart, give one a copy.",
-                stacklevel=stacklevel,
+                "both places; to keep them apart, give one a copy."
             )

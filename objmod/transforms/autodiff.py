@@ -215,8 +215,9 @@ def filter_grad(
         has_aux: Whether `fn` returns a pair, whose second part is passed through.
         holomorphic: As in JAX: promise that `fn` is holomorphic, from complex to complex.
         allow_int: Give an integer argument a gradient of dtype `jax.float0`, and not an error.
-        wrt: Which arrays of those arguments to differentiate. An argument that is itself an
-            array or a float always is.
+        wrt: Which parameters of those arguments to differentiate. Buffers and frozen arrays are
+            taken only where their kind is named, or by `...`. An argument that is itself an array
+            or a float is always differentiated.
 
     Examples:
         >>> def cube(gain):

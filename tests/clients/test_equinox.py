@@ -9,7 +9,18 @@ import pytest
 
 import objmod as om
 from objmod import nn
-from tests.models import Box, Cell, Counter, Gain, Pair, assert_close, assert_same, f32, key
+from tests.models import (
+    Box,
+    Cell,
+    Counter,
+    Gain,
+    Pair,
+    assert_close,
+    assert_same,
+    f32,
+    key,
+    refused,
+)
 
 
 class Outer(eqx.Module):
@@ -173,3 +184,16 @@ def test_tree_at_fills_an_empty_container(empty):
 def test_tree_at_raises_for_a_container_that_it_cannot_find(value):
     with pytest.raises((TypeError, ValueError), match=r"not a leaf|does not specify an element"):
         eqx.tree_at(lambda m: m.value, Box(value), replace_fn=lambda xs: xs)
+
+
+@pytest.mark.parametrize("make", [Gain, nn.Identity])
+@pytest.mark.parametrize(
+    "where", [lambda m: m.left, lambda m: m.left[0], lambda m: m.left[2]], ids=["list", "0", "2"]
+)
+def test_tree_at_does_not_replace_a_shared_module_in_every_place(make, where):
+    shared = make()
+    model = Pair([shared, Gain(3), shared], shared)
+    with refused(om.ObjmodError, "eqx.tree_at", "om.clone", keeps=model):
+        eqx.tree_at(where, model, replace_fn=lambda node: node)
+    new = eqx.tree_at(lambda m: m.left[1], model, Gain(5))
+    assert (new.left[1].w, new.left[0], new.left[2]) == (5, new.right, new.right)

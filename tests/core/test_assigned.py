@@ -1,6 +1,7 @@
 """Which plain numbers were assigned after the constructor, as a checkpoint needs to know."""
 
 import copy
+import dataclasses
 import pickle
 
 import equinox as eqx
@@ -36,6 +37,7 @@ COPIES = {
     "clone": om.clone,
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
+    "replace": dataclasses.replace,
     "pickle": lambda run: pickle.loads(pickle.dumps(run)),
     "merge": lambda run: om.merge(*om.split(run)),
     "pickled graph": lambda run: om.merge(*pickle.loads(pickle.dumps(om.split(run)))),

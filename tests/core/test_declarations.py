@@ -1,4 +1,4 @@
-"""Converters, Equinox's declarations, changes to a class, and the warnings about annotations."""
+"""Converters, Equinox's declarations, changes to a class, and what annotations decide."""
 
 import abc
 import dataclasses
@@ -7,7 +7,6 @@ import pickle
 import sys
 import types
 import typing
-import warnings
 from collections.abc import Callable
 from typing import Annotated, ClassVar, Protocol, runtime_checkable
 
@@ -19,7 +18,7 @@ import pytest
 from jaxtyping import Array, ArrayLike, Float, Scalar
 
 import objmod as om
-from tests.models import Box, Gain, f32, key, refused, unchanged
+from tests.models import Box, Gain, f32, key, refused
 
 
 def with_field(annotation, *default, base=om.Module):
@@ -47,6 +46,17 @@ def test_a_converter_runs_on_each_assignment_and_on_no_copy():
     assert [copy.x for copy in copies] == [6, 6, 6]
     om.update(module, {"x": 5.0})
     assert om.filter_jit(lambda m: m)(module).x == 5
+
+
+@pytest.mark.parametrize("field", [om.field, eqx.field])
+def test_dataclasses_replace_converts_only_what_it_is_given(field):
+    class Scales(om.Module):
+        first: jax.Array = field(converter=lambda x: 2 * f32(x))
+        second: jax.Array = field(converter=lambda x: 2 * f32(x))
+
+    new = dataclasses.replace(om.freeze(Scales(1, 1), "first"), second=3)
+    assert (om.state(new, om.Frozen), om.state(new, om.Param)) == ({"first": 2}, {"second": 6})
+    assert Scales(new.first, new.second).first == 4
 
 
 def test_a_converter_runs_once_under_jit_and_before_a_kind():
@@ -238,7 +248,7 @@ def test_an_annotation_may_name_what_is_not_yet_defined():
     om.filter_jit(tree.children[0].grow)()
     assert om.state(tree) == {"w": 1, "children.0.w": 3}
     assert list(inspect.signature(Leaf).parameters) == ["w"]
-    with pytest.warns(UserWarning, match="Tree.w"):
+    with refused(TypeError, "Tree.w"):
         Tree(1.0, [])
 
 
@@ -249,29 +259,62 @@ ARRAYS = [
 
 
 @pytest.mark.parametrize("annotation", ARRAYS, ids=str)
-def test_a_number_in_a_field_for_an_array_warns_and_stays_static(annotation):
-    with pytest.warns(UserWarning, match=r"M\.x .* neither trained nor saved") as caught:
-        module = with_field(annotation, 1.0)()
-    assert [warning.filename for warning in caught] == [__file__]
-    module.x = 2.0  # it was said once
-    assert (module.x, om.state(module)) == (2.0, {})
-    module.x = f32(1)
-    with unchanged(module), pytest.raises(UserWarning):
+def test_a_number_in_a_field_for_an_array_becomes_one_or_raises(annotation):
+    cls, cures = with_field(annotation, 1.0), ("jnp.asarray", "om.buffer()", "as float")
+    with refused(TypeError, "M.x", "never be trained", *cures):
+        cls()
+    module = cls(jnp.ones((), jnp.bfloat16))
+    module.x = 2
+    assert (om.state(module, om.Param), module.x.dtype) == ({"x": 2}, jnp.bfloat16)
+    om.filter_jit(lambda: setattr(module, "x", 3.0))()
+    assert om.state(module, om.Param) == {"x": 3}
+    module.x = None
+    with refused(TypeError, "M.x", keeps=module):
         module.x = 0
 
 
-@pytest.mark.parametrize("annotation", [float, float | None, int | float, "float"], ids=str)
-def test_an_array_in_a_field_for_a_float_warns_and_stays_a_parameter(annotation):
+def test_so_does_one_in_a_container_for_arrays():
+    cls = with_field(dict[str, list[jax.Array]])
+    with refused(TypeError, "M.x.a.1", "never be trained"):
+        cls({"a": [f32(1), 2.0]})
+    module = cls({"a": [f32(1)]})
+    module.x = {"a": [2.0]}
+    assert om.state(module, om.Param) == {"x.a.0": 2}
+
+
+class Rates(typing.NamedTuple):
+    rate: float
+    name: str = "rates"
+
+
+FLOATS = [
+    *[(x, lambda x: x) for x in (float, float | None, int | float, "float", typing.Final[float])],
+    (float, om.Shared),
+    (tuple[float, ...], lambda x: (0.5, x)),
+    (dict[str, float | str], lambda x: {"rate": x, "name": "a"}),
+    ("typing.Sequence[tuple[int, float]] | None", lambda x: [(1, x)]),
+    (Rates, Rates),
+]
+
+
+@pytest.mark.parametrize(("annotation", "hold"), FLOATS, ids=[str(x) for x, _ in FLOATS])
+def test_an_array_in_a_field_for_floats_is_a_buffer(annotation, hold):
     cls = with_field(annotation)
-    with pytest.warns(UserWarning, match=r"M\.x .* will be trained"):
-        swept = om.filter_vmap(cls)(f32([1, 2]))
-    swept.x += 1
-    assert list(om.state(swept, om.Param)) == ["x"]
-    with pytest.warns(UserWarning, match="will be trained"):
-        cls(1.0).x = np.ones(())
+    swept = om.filter_vmap(lambda rate: cls(hold(rate)))(f32([1, 2]))
+    assert [x.tolist() for x in om.state(swept, om.Buffer).values()] == [[1, 2]]
+    assert "Buffer(float32[2])" in repr(swept)
 
 
-def test_no_warning_where_the_class_says_what_it_means():
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [(float, Gain()), (list, [f32(1)]), (dict[float, typing.Any], {0.5: f32(1)})],
+    ids=["a module", "a bare list", "floats as keys"],
+)
+def test_other_arrays_stay_parameters(annotation, value):
+    assert len(om.state(with_field(annotation)(value), om.Param)) == 1
+
+
+def test_no_error_where_the_class_says_what_it_means():
     for annotation in (ArrayLike, Float[ArrayLike, ""], jax.Array | float, typing.Any, "Unknown"):
         with_field(annotation)(1.0).x = f32(1)
         with_field(annotation)(f32(1)).x = 1.0
@@ -298,16 +341,8 @@ def test_text_is_read_where_the_field_was_declared(monkeypatch):
 
     class Child(elsewhere.Base): ...
 
-    with pytest.warns(UserWarning, match="Child.x"):
+    with refused(TypeError, "Child.x"):
         Child(1.0)
-
-
-def test_one_line_warns_once():
-    cls = with_field(jax.Array)
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        for number in range(3):
-            cls(number)
-    assert len(caught) == 1
 
 
 HIDING = {
@@ -321,13 +356,14 @@ HIDING = {
 
 
 @pytest.mark.parametrize("hide", HIDING.values(), ids=HIDING)
-def test_a_function_that_hides_an_equinox_layer_warns(hide):
-    with pytest.warns(UserWarning, match=r"M\.x holds a function that hides") as caught:
-        with_field(Callable)(hide(eqx.nn.Linear(1, 1, key=key())))
-    assert [warning.filename for warning in caught] == [__file__]
+def test_a_function_that_hides_an_equinox_layer_is_refused(hide):
+    function = hide(eqx.nn.Linear(1, 1, key=key()))
+    with refused(TypeError, "M.x", "function that hides", "opaque=True"):
+        with_field(Callable)(function)
+    assert with_field(Callable, om.field(opaque=True))(function).x is function
 
 
-def test_a_function_that_hides_no_parameters_does_not_warn():
+def test_a_function_that_hides_no_parameters_is_held():
     layer, constant = eqx.nn.Linear(1, 1, key=key()), f32(2)
     for visible in (om.filter_vmap(layer), eqx.filter_vmap(layer)):
         assert len(om.state(Box(visible), om.Param)) == 2

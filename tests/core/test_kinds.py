@@ -190,7 +190,7 @@ def test_freezing_under_jit_comes_back():
     assert om.split(gain)[0] == om.split(Gain())[0]
 
 
-@pytest.mark.parametrize("filter", ["lft.*", "left", om.Buffer])
+@pytest.mark.parametrize("filter", ["lft.*", "left.calls", om.Buffer])
 def test_a_freeze_that_matches_nothing_raises(filter):
     pair = Pair(Counter())
     with refused(om.ObjmodError, "freeze", "matches nothing", "left.w", keeps=pair):

@@ -97,3 +97,10 @@ def test_replace_takes_globs_and_their_combinations():
         om.replace(build(), "d", lambda module: module)
     with pytest.raises(TypeError, match="and then a function"):
         om.replace(build(), "a", "b")
+
+
+def test_one_misspelt_glob_among_several_warns():
+    pair = Pair(Gain(1), Gain(2))
+    with pytest.warns(UserWarning, match="'rght' matches nothing"):
+        om.replace(pair, ("left", "rght"), lambda _: Gain(3))
+    assert (pair.left.w, pair.right.w) == (3, 2)

@@ -1,7 +1,6 @@
-"""`Optimizer.add`, and the warning for unfreezing without it."""
+"""`Optimizer.add`, and the error for unfreezing without it."""
 
 import gc
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -49,39 +48,69 @@ def test_an_array_unfrozen_late_steps_at_the_rate_and_the_rest_goes_on(is_known)
     assert optimizer.step == 3010
 
 
-@pytest.mark.parametrize(
-    "call",
-    [step, om.filter_jit(step), lambda *run: om.filter_vmap(step, None, axis_size=1)(*run)],
-    ids=["eager", "jit", "vmap"],
-)
-def test_unfreezing_without_it_warns_once(call):
-    model, optimizer = build(is_known=True)
+JITTED = om.filter_jit(step)
+CALLS = {
+    "eager": step,
+    "jit": JITTED,
+    "loop of a jit": lambda *run: om.filter_fori_loop(0, 1, lambda *_: JITTED(*run), None),
+    "branch": lambda *run: om.filter_cond(jnp.array(True), step, lambda *_: None, *run),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_unfreezing_without_it_raises_although_every_trace_is_cached(call):
+    for _ in range(2):
+        model, optimizer = build(is_known=True)
+        om.unfreeze(model)
+        call(model, optimizer), call(model, optimizer)
+        call(om.freeze(model, "left"), optimizer)
+        om.unfreeze(model)
+        with refused(om.ObjmodError, "left was frozen", "optimizer.add", keeps=[model, optimizer]):
+            call(model, optimizer)
+    optimizer.add(model, om.Param)
     call(model, optimizer)
+    assert_close(model.left, 1 - 3 * RATE)
+
+
+@pytest.mark.parametrize("copy", [om.clone, lambda run: om.merge(*om.split(run))])
+def test_a_copy_knows_what_sat_out(copy):
+    run = build(is_known=True)
+    JITTED(*run)
+    model, optimizer = copy(run)
+    with refused(om.ObjmodError, "left was frozen"):
+        JITTED(om.unfreeze(model), optimizer)
+
+
+def test_freezing_and_unfreezing_within_one_jitted_call_raises_too():
+    model, optimizer = build(is_known=True)
     om.unfreeze(model)
-    with pytest.warns(UserWarning, match=r"(?s)left was frozen.*optimizer\.add") as caught:
-        call(model, optimizer)
-    assert [warning.filename for warning in caught] == [__file__]
-    step(om.freeze(model, "left"), optimizer)
-    step(om.unfreeze(model), optimizer)
+
+    def in_turn():
+        step(om.freeze(model, "left"), optimizer)
+        step(om.unfreeze(model), optimizer)
+
+    with refused(om.ObjmodError, "left was frozen", "of its own", keeps=[model, optimizer]):
+        om.filter_jit(in_turn)()
 
 
-def test_a_stack_of_optimizers_warns_too():
+def test_being_frozen_for_another_optimizers_step_is_no_sitting_out():
+    model = Pair(f32(1), f32(2))
+    optimizers = {name: om.Optimizer(model, optax.adam(RATE), name) for name in ("left", "right")}
+    for name in [*optimizers] * 2:
+        JITTED(om.freeze(model, om.Not(name)), optimizers[name])
+        om.unfreeze(model)
+    assert_close(model.left, 1 - 2 * RATE)
+
+
+def test_a_stack_of_optimizers_raises_too():
     run = om.filter_vmap(lambda: build(is_known=True), axis_size=2)()
     om.filter_vmap(step)(*run)
     om.unfreeze(run[0])
-    with pytest.warns(UserWarning, match="left was frozen"):
+    with refused(om.ObjmodError, "left was frozen"):
         om.filter_vmap(step)(*run)
 
 
-def test_the_warning_as_an_error_changes_nothing():
-    model, optimizer = build(is_known=True)
-    step(model, optimizer)
-    om.unfreeze(model)
-    with warnings.catch_warnings(action="error"), refused(UserWarning, keeps=[model, optimizer]):
-        step(model, optimizer)
-
-
-def test_plain_momentum_has_no_count_to_warn_of():
+def test_plain_momentum_has_no_count_to_go_wrong():
     model, optimizer = build(optax.sgd(lambda count: 0.5, 0.9), is_known=True)
     step(model, optimizer)
     step(om.unfreeze(model), optimizer)
@@ -172,6 +201,8 @@ def test_a_stack_of_optimizers_must_be_mapped():
     models, optimizers = om.filter_vmap(build, axis_size=2)()
     with refused(om.ObjmodError, "stack of optimizers", "om.filter_vmap", keeps=optimizers):
         optimizers.add(om.unfreeze(models), "left")
+    with refused(om.ObjmodError, "stack of optimizers", "om.filter_vmap", keeps=optimizers):
+        optimizers.update(om.freeze(models, "left"), models)
 
 
 def test_bad_arguments_change_nothing():
@@ -222,3 +253,18 @@ def test_a_shared_trace_adds_at_the_injected_rate_of_each_optimizer():
         model, optimizer = build(optax.inject_hyperparams(optax.adamw)(rate))
         add(om.unfreeze(model), optimizer)
         assert optimizer.state["group1.hyperparams.learning_rate"] == rate
+
+
+def test_a_shared_trace_does_not_lend_the_code_that_starts_the_state():
+    copy = om.filter_jit(om.clone)
+    add = om.filter_jit(lambda model, optimizer: optimizer.add(model, "left"))
+    inits = {
+        0: lambda params: jax.tree.map(jnp.zeros_like, params),
+        1: lambda params: jax.tree.map(jnp.ones_like, params),
+    }
+    for start, init in inits.items():
+        model, optimizer = build(optax.GradientTransformation(init, lambda *args: args[:2]))
+        other = copy(optimizer)
+        add(om.unfreeze(model), optimizer)
+        other.add(model, "left")
+        assert optimizer.state["group1.left"] == other.state["group1.left"] == start

@@ -1,9 +1,10 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import objmod as om
-from tests.models import Box, Cell, Gain, Pair, f32, key, refused
+from tests.models import Box, Cell, Gain, Pair, Total, f32, key, refused
 from tests.sharding.meshes import assert_placed, both_axis_types, make_mesh
 
 
@@ -55,3 +56,20 @@ def test_bad_arguments_change_nothing():
         om.cast(model, jnp.float16, "w")
     with refused(om.ObjmodError, "1 is not inside a module", keeps=model):
         om.cast(model, jnp.float16)
+
+
+def test_a_value_that_overflows_raises_or_is_nan_under_a_transform():
+    pair = Pair(f32([1, jnp.inf]), f32([1, -1e5]))
+    with refused(om.ObjmodError, "convert right:", "float16", "65504", keeps=pair):
+        om.cast(pair, jnp.float16)
+    om.filter_jit(lambda: om.cast(pair, jnp.float16))()
+    np.testing.assert_array_equal([pair.left, pair.right], [[1, np.inf], [1, np.nan]])
+
+
+def test_a_number_that_overflows_its_field_raises():
+    total = om.cast(Total(), jnp.float16, om.Buffer)
+    for value in 1e5, np.array([1e300]):
+        with refused(om.ObjmodError, "cannot hold", keeps=total):
+            total.total = value
+    total.total = float("inf")
+    assert total.total == jnp.inf

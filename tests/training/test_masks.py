@@ -12,7 +12,7 @@ def test_it_has_an_entry_for_each_trained_array():
     tied = Counter()
     model = Pair([tied, om.freeze(Gain()), Gain()], tied)
     assert om.mask(model, "right.*") == {"left.0.w": True, "left.2.w": False}
-    assert om.mask(model, Counter, wrt="left.[12].w") == {"left.1.w": False, "left.2.w": False}
+    assert om.mask(model, Counter, wrt="left.[12].w") == {"left.2.w": False}
     assert om.mask(model, lambda _, x: x > 0, wrt="right.w")["left.0.w"] is True
 
 

@@ -1,12 +1,13 @@
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import objmod as om
-from tests.models import Box, Counter, Gain, Pair, assert_close, assert_same, f32, refused
+from tests.models import Box, Counter, Gain, Pair, assert_close, assert_same, f32, key, refused
 
 
 def build():
@@ -143,6 +144,31 @@ def test_a_model_whose_paths_have_changed_is_refused(change, path):
         optimizer.update(model, om.state(model, om.Param))
 
 
+def test_a_value_that_the_forward_pass_stores_is_told_from_a_new_parameter():
+    def stashing(pair):
+        pair.right = pair.left(1.0)
+        return pair.right
+
+    model = Pair(Gain())
+    optimizer = om.Optimizer(model, optax.sgd(0.1))
+    with pytest.raises(om.ObjmodError, match=r"(?s)right .*om\.record") as caught:
+        optimizer.update(model, om.filter_grad(stashing)(model))
+    assert "optimizer.add" not in str(caught.value)
+    with refused(om.ObjmodError, "om.record"):  # now it has a gradient, like a parameter
+        optimizer.update(model, om.filter_grad(stashing)(model))
+
+
+def test_an_equinox_root_is_told_to_go_inside_a_module():
+    layer = eqx.nn.Linear(1, 1, key=key())
+    for call in (
+        lambda: om.Optimizer(layer, optax.sgd(0.1)).update(layer, layer),
+        lambda: om.freeze([layer]),
+        lambda: om.cast(layer, jnp.float16),
+    ):
+        with refused(om.ObjmodError, "Put the Linear in a field of an om.Module"):
+            call()
+
+
 def test_gradients_that_do_not_fit_are_all_listed():
     model = build()
     optimizer = om.Optimizer(model, optax.sgd(0.1))
@@ -277,6 +303,29 @@ def test_other_optimizers_reach_a_complex_minimum(name):
     optimizer = om.Optimizer(box, tx)
     om.filter_fori_loop(0, 2 if name == "lbfgs" else 200, train, None)
     assert complex(box.value) == pytest.approx(1j, abs=1e-3)
+
+
+@pytest.mark.full_run
+def test_complex_lbfgs_takes_the_steps_of_plain_optax():
+    def value_fn(params):
+        return jnp.sum(distance(params["value"] ** 2) * f32([1, 5]))
+
+    box, tx = Box(jnp.array([2 + 3j, 1 - 1j])), optax.lbfgs(memory_size=2)
+    optimizer, params = om.Optimizer(box, tx), om.state(box)
+
+    @om.filter_jit
+    def both(params, state):
+        value, grad = jax.value_and_grad(value_fn)(om.state(box))
+        optimizer.update(box, grad, value=value, grad=grad, value_fn=value_fn)
+        value, grad = jax.value_and_grad(value_fn)(params)
+        grad = optax.tree.conj(grad)
+        updates, state = tx.update(grad, state, params, value=value, grad=grad, value_fn=value_fn)
+        return optax.apply_updates(params, updates), state
+
+    state = tx.init(params)
+    for _ in range(4):
+        params, state = both(params, state)
+        assert box.value.tolist() == pytest.approx(params["value"].tolist(), rel=1e-5)
 
 
 @pytest.mark.parametrize(

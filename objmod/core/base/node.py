@@ -49,16 +49,19 @@ class Home(NamedTuple):
 
 @pickled_as("Node")
 class Node:
-    __slots__ = ("__dict__", "__weakref__", "_objmod_home", "_objmod_settings")
+    __slots__ = ("__dict__", "__weakref__", "_objmod_home", "_objmod_loans", "_objmod_settings")
 
     _objmod_home: Home
+    _objmod_loans: dict[str, Any]  # unset in most modules; see `shifts.py`
     _objmod_settings: Settings
     _objmod_values: Fields  # the real `__dict__`, whatever scope is open
     _objmod_fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _objmod_kinds: ClassVar[dict[str, type[Kind]]] = {}
     _objmod_kindless: ClassVar[frozenset[str]] = frozenset()  # no kind and no converter
+    _objmod_takes_atoms: ClassVar[frozenset[str]] = frozenset()  # of those, all but for arrays
     _objmod_rules: ClassVar[dict[str, Any]] = {}  # see `declarations.Rule`
     _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
+    _objmod_for_numbers: ClassVar[frozenset[str]] = frozenset()  # annotated so, and with no kind
     _objmod_is_shared_array: ClassVar[bool] = False  # true of `om.Shared`
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import warnings
 from types import FrameType
 from typing import Any
 
@@ -10,6 +11,7 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {
     *("jax", "jaxlib", "numpy", "scipy", "ml_dtypes"),
     *("objmod", "equinox", "jaxtyping", "optax", "diffrax", "optimistix"),
 }
+_warned: dict[str, dict[Any, Any]] = {}  # by file, for `warnings` to give each message only once
 
 
 def is_library(module_name: Any) -> bool:
@@ -36,3 +38,9 @@ def caller() -> tuple[str, int]:
     while frame and frame.f_back and not _is_users(frame):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
+
+
+def warn_caller(message: str) -> None:
+    """Give a `UserWarning` that names the user's own line."""
+    file, line = caller()
+    warnings.warn_explicit(message, UserWarning, file, line, registry=_warned.setdefault(file, {}))

@@ -4,6 +4,7 @@ A repr is most needed when something is broken, so this walks the fields itself 
 nothing, where `flatten` would refuse a bad value.
 """
 
+import contextlib
 import inspect
 import itertools
 import reprlib
@@ -12,12 +13,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from objmod.core.base.errors import ObjmodError
-from objmod.core.base.kinds import Frozen, Kind, default_kind
+from objmod.core.base.kinds import Buffer, Frozen, Kind, Param, default_kind
 from objmod.core.base.node import MARKS, NO_MARKS, Fields, Node
 from objmod.core.scopes.scope import Hidden, fields_of
+from objmod.core.trees.foreign import untrained_by_nnx
 from objmod.core.trees.messages import describe
 from objmod.core.trees.methods import Method
-from objmod.core.trees.tree import is_array, join, keyed_children, open_container
+from objmod.core.trees.tree import (
+    Leaves,
+    is_array,
+    join,
+    keyed_children,
+    open_container,
+    skeleton_leaves,
+)
 
 _WIDTH = 88
 _DEEPEST = 24  # modules and containers inside one another
@@ -51,6 +60,15 @@ def _static(value: Any) -> str:
     return describe(value).replace("\n", " ")
 
 
+def _constants(module: Node, name: str, path: str) -> set[str]:
+    with contextlib.suppress(Exception):  # a broken value is shown all the same
+        skeleton = Leaves().add(_fields(module)[name])
+        if name not in module._objmod_for_numbers:
+            return untrained_by_nnx(skeleton, path)
+        return {at for leaf, _ in skeleton_leaves(skeleton, path) for at in (leaf, f"{leaf}.value")}
+    return set()
+
+
 class _Position(NamedTuple):
     """Where a value stands."""
 
@@ -58,6 +76,7 @@ class _Position(NamedTuple):
     kind: type[Kind] | None = None  # declared by the nearest field above that declares one
     frozen: frozenset[str] = frozenset()  # the paths that the enclosing module has frozen
     ancestors: tuple[int, ...] = ()
+    constants: frozenset[str] = frozenset()  # paths that hold no parameters; see `Layout`
 
     def below(self, parent: Any, key: Any) -> Self:
         return self._replace(path=join(self.path, key), ancestors=(*self.ancestors, id(parent)))
@@ -79,6 +98,11 @@ class _Tree:
             if is_array(value):
                 declared = Frozen if position.path in position.frozen else position.kind
                 kind = declared or default_kind(value)
+                kind = (
+                    Buffer
+                    if position.path in position.constants and issubclass(kind, Param)
+                    else kind
+                )
                 return f"{kind.__name__}({describe(value)})"
             if isinstance(value, Node):
                 return self.child(value, position)
@@ -110,6 +134,9 @@ class _Tree:
                 continue
             kind = marks.kind or module._objmod_kinds.get(name) or position.kind
             inner = position.below(module, name)._replace(kind=kind, frozen=frozen)
+            inner = inner._replace(
+                constants=position.constants | _constants(module, name, inner.path)
+            )
             items.append(f"{name}={self.value(value, inner)}")
         return position.group(f"{type(module).__name__}(", items, ")")
 

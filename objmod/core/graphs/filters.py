@@ -9,10 +9,11 @@ from typing import Any, NoReturn, TypeAlias
 from jaxtyping import Array, Shaped
 
 from objmod.core.base.errors import BadTypeError, BadValueError
-from objmod.core.base.kinds import is_kind
+from objmod.core.base.kinds import Param, is_kind
 from objmod.core.base.node import Node
+from objmod.core.base.origins import warn_caller
 from objmod.core.graphs.graph import Flat
-from objmod.core.trees.messages import abridge
+from objmod.core.trees.messages import abridge, nothing_matched
 
 Predicate: TypeAlias = Callable[[str, Shaped[Array, "..."]], Any]
 Filter: TypeAlias = "type | str | Predicate | EllipsisType | All | Not | tuple[Filter, ...]"
@@ -64,13 +65,17 @@ class Not:
     _objmod_is_filter = True
 
 
+def _is_at_or_below(path: str, glob: str) -> bool:
+    return fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}.*")
+
+
 def matcher(filter: Filter, flat: Flat) -> Callable[[int], bool]:
     """Whether `filter` matches the array at an index."""
     layout, arrays = flat.layout, flat.arrays
     if filter is ...:
         return lambda index: True
     if isinstance(filter, str):
-        return lambda index: any(fnmatchcase(path, filter) for path in layout.all_paths[index])
+        return lambda index: any(_is_at_or_below(x, filter) for x in layout.all_paths[index])
     if isinstance(filter, Not):
         inner = matcher(filter.filter, flat)
         return lambda index: not inner(index)
@@ -93,10 +98,53 @@ def matcher(filter: Filter, flat: Flat) -> Callable[[int], bool]:
     )
 
 
-def select(filter: Filter, flat: Flat) -> list[int]:
+def matching(filter: Filter, flat: Flat) -> list[int]:
     """The indices of the arrays that match, depth first."""
     matches, order = matcher(filter, flat), flat.layout.order
     return order if filter is ... else [index for index in order if matches(index)]
+
+
+def select(filter: Filter, flat: Flat) -> list[int]:
+    """`matching`, with a warning for each glob that matches nothing."""
+    indices = matching(filter, flat)
+    warn_of_unused_globs(filter, flat)
+    return indices
+
+
+def parameters(wrt: Filter, flat: Flat) -> list[int]:
+    """The matching arrays that are parameters or whose kind `wrt` names, depth first."""
+    names = _namer(wrt, flat)
+    return [i for i in matching(wrt, flat) if issubclass(flat.kind(i), Param) or names(i)]
+
+
+def _namer(filter: Filter, flat: Flat) -> Callable[[int], bool]:
+    """Whether `filter` matches the array at an index, and names its kind in doing so."""
+    matches = matcher(filter, flat)
+    if isinstance(filter, tuple | All):
+        parts = [_namer(part, flat) for part in _parts(filter)]
+        return lambda index: any(names(index) for names in parts) and matches(index)
+    return matches if is_kind(filter) else lambda index: False
+
+
+def _parts(filter: Any) -> tuple[Filter, ...]:
+    if isinstance(filter, Not | All):
+        return (filter.filter,) if isinstance(filter, Not) else filter.filters
+    return filter if isinstance(filter, tuple) else ()
+
+
+def unused_globs(filter: Filter, *flats: Flat) -> list[str]:
+    """The globs in `filter` that match no array of any of `flats`."""
+    if not isinstance(filter, str):
+        return [glob for part in _parts(filter) for glob in unused_globs(part, *flats)]
+    is_used = any(any(map(matcher(filter, flat), flat.layout.order)) for flat in flats)
+    return [] if is_used else [filter]
+
+
+def warn_of_unused_globs(filter: Filter, *flats: Flat) -> None:
+    """A caller that raises when nothing is selected does that first."""
+    for glob in unused_globs(filter, *flats):
+        paths = [path for flat in flats for path in flat.layout.ordered_paths]
+        warn_caller(str(nothing_matched("A filter", glob, paths)))
 
 
 def first_matches(filters: Iterable[Filter], flat: Flat) -> list[int]:

@@ -7,6 +7,7 @@ caller asks to *keep* are not entered, and come back as the same objects.
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ import jax
 import jax.core
 import numpy as np
 
+from objmod.core.base.errors import BadValueError
 from objmod.core.base.kinds import Frozen, Kind
 from objmod.core.base.node import (
     MARKS,
@@ -29,12 +31,16 @@ from objmod.core.base.pickling import pickled_as
 from objmod.core.closures.constants import Refused
 from objmod.core.closures.fingerprints import ARGUMENT, STORED, Identity, Policy
 from objmod.core.graphs.layout import ROOT, Layout, NodeDef, Structure, layout_for
-from objmod.core.jax_internals.traces import any_escaped
-from objmod.core.scopes.scope import Hidden, escaped_error, fields_of, here
+from objmod.core.jax_internals.traces import EAGER, any_escaped, current_trace
+from objmod.core.scopes.scope import Hidden, escaped_error, fields_of, here, local
 from objmod.core.scopes.slots import Slot, write_slots
+from objmod.core.scopes.threads import fields_at_once
+from objmod.core.trees.foreign import class_of
+from objmod.core.trees.messages import abridge
 from objmod.core.trees.storable import cannot_hold
 from objmod.core.trees.tree import (
     ARRAY,
+    Branch,
     Leaves,
     Skeleton,
     Static,
@@ -42,6 +48,8 @@ from objmod.core.trees.tree import (
     build,
     count_arrays,
     identical,
+    join,
+    keyed_children,
 )
 
 Keep: TypeAlias = Callable[[Node], bool] | None
@@ -171,6 +179,25 @@ class Flat:
         """Put `arrays`, by index, in the modules that were entered."""
         write_slots((self.slots[index], array) for index, array in arrays.items())
 
+    def refuse_loose(self, indices: Iterable[int], done: str) -> None:
+        """Raise if one of these arrays is outside every module, and so cannot be `done`."""
+        if loose := [self.layout.paths[i] for i in indices if self.slots[i].is_loose]:
+            raise BadValueError(
+                f"{abridge(loose)} is not inside a module, so it cannot be {done} in place.\n"
+                + self.how_to_hold(loose[0])
+            )
+
+    def how_to_hold(self, path: str) -> str:
+        """Advice for the loose array at `path`."""
+        pending = [(self.graph.structure.root, "")]
+        for part, at in pending:
+            if type(part) is Branch and (not at or path.startswith(f"{at}.")):
+                cls = class_of(part) or tuple
+                if not issubclass(cls, tuple | dict):
+                    return f"Put the {cls.__name__} in a field of an om.Module, and pass that."
+                pending += [(x, join(at, k)) for k, x in keyed_children(part.form, part.children)]
+        return "Hold it in an om.Shared or another module, or leave it out."
+
     def refuse_hidden(self) -> None:
         for value in self.graph.statics:
             if type(value) is Hidden:
@@ -185,11 +212,37 @@ class Flat:
 
 def flatten(root: Any, keep: Keep = None, *, allow_hidden: bool = False) -> Flat:
     """Take `root` apart. Raises if a module holds an escaped tracer, or has hidden arrays."""
-    flat = flatten_unchecked(root, keep)
+    is_alone = threading.active_count() == 1 or local.scope is not None
+    flat = flatten_unchecked(root, keep) if is_alone else _flatten_at_once(root, keep)
     if not allow_hidden:
         flat.refuse_hidden()
     flat.refuse_escaped()
     return flat
+
+
+def _flatten_at_once(root: Any, keep: Keep) -> Flat:
+    """With the arrays of one moment, although another thread may be writing to the modules."""
+    copies: dict[int, Fields] = {}
+
+    def read(module: Node) -> Fields:
+        if id(module) not in copies:
+            copies[id(module)] = dict(fields_of(module))
+        return copies[id(module)]
+
+    flat = flatten_unchecked(root, keep, read)
+    while current_trace() is EAGER:
+        modules, present = flat.modules, fields_at_once(flat.modules)
+        if identical(_values([*map(read, modules)]), _values(present)):
+            break
+        copies = dict(zip(map(id, modules), present, strict=True))
+        flat = flatten_unchecked(root, keep, read)
+        if len(copies) == len(modules):  # or else a new child was read at another moment
+            break
+    return flat
+
+
+def _values(fields: Iterable[Fields]) -> list[Any]:
+    return [*itertools.chain.from_iterable(map(dict.values, fields))]
 
 
 def survey(obj: Any) -> Flat:
@@ -204,7 +257,9 @@ def flatten_loose(root: Any) -> Flat:
     return flatten_unchecked(root, keep=lambda _: True)
 
 
-def flatten_unchecked(root: Any, keep: Keep = None) -> Flat:
+def flatten_unchecked(
+    root: Any, keep: Keep = None, read: Callable[[Node], Fields] = fields_of
+) -> Flat:
     """`flatten` for a caller that needs only the modules or the structure."""
     leaves = Leaves()
     root_skeleton = leaves.add(root)
@@ -222,7 +277,7 @@ def flatten_unchecked(root: Any, keep: Keep = None) -> Flat:
         elif link is None:
             link = link_of[id(module)] = len(modules)
             modules.append(module)
-            fields = fields_of(module)
+            fields = read(module)
             values = fields.values()
             if array_types.issuperset(map(type, values)) and not module._objmod_opaque:
                 leaves.arrays += values

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from objmod.core.base.errors import BadValueError, StructureError
-from objmod.core.base.kinds import Kind, default_kind
+from objmod.core.base.kinds import Buffer, Kind, Param, default_kind
 from objmod.core.base.node import MARKS, NO_MARKS, Marks, Node
+from objmod.core.trees.foreign import untrained_by_nnx
 from objmod.core.trees.tree import ARRAY, MODULE, Skeleton, join, skeleton_leaves
 
 ROOT = -1  # the tree around the modules, as a node index
@@ -70,9 +71,11 @@ class Layout:
         self.members: dict[int, list[Member]] = {}
         self.owners: list[Owner] = []
         self.frozen: set[int] = set()
+        self.constants: set[int] = set()  # no parameters, going by an annotation or by NNX
         links, root = iter(structure.links), NodeDef(Node, ("",), (structure.root,))
         for node, definition in enumerate([root, *structure.nodes], ROOT):
             self._add_node(node, definition, links)
+        self._add_shared_constants()
         self.module_paths: dict[int, str] = {}  # depth first
         self.order: list[int] = []  # array indices, depth first
         # A shared array may inherit several kinds. For each, the first path that gives it.
@@ -88,14 +91,26 @@ class Layout:
         members = self.members[node] = []
         for name, skeleton in zip(definition.names, definition.skeletons, strict=True):
             kind = marks.kind or definition.cls._objmod_kinds.get(name)
+            is_for_numbers = name in definition.cls._objmod_for_numbers
+            untrained = untrained_by_nnx(skeleton, name)
             for path, leaf in skeleton_leaves(skeleton, name):
                 if leaf is ARRAY:
+                    if is_for_numbers or path in untrained:
+                        self.constants.add(len(self.owners))
                     if path in marks.frozen:
                         self.frozen.add(len(self.owners))
                     members.append(Member(path, len(self.owners), True, kind))
                     self.owners.append(Owner(node, path))
                 elif leaf is MODULE and (link := next(links)) >= 0:
                     members.append(Member(path, link, False, kind))
+
+    def _add_shared_constants(self) -> None:
+        """An `om.Shared` stands for an array of the field that holds it."""
+        for node, cls in enumerate(self.classes):
+            for path, target, is_array, _ in self.members[node] if cls._objmod_for_numbers else ():
+                is_shared = not is_array and self.classes[target]._objmod_is_shared_array
+                if is_shared and path.partition(".")[0] in cls._objmod_for_numbers:
+                    self.constants |= {x.target for x in self.members[target] if x.is_array}
 
     def _walk(self) -> None:
         """Visit each node once for each kind that it inherits, never going back up a cycle."""
@@ -183,7 +198,8 @@ class Layout:
         return parents
 
     def unfrozen_kind(self, index: int, array: Any) -> type[Kind]:
-        return next(iter(self.declared[index])) or default_kind(array)
+        kind = next(iter(self.declared[index])) or default_kind(array)
+        return Buffer if index in self.constants and issubclass(kind, Param) else kind
 
     def check(self, arrays: Sequence[Any]) -> None:
         """Raise unless each array has one kind and a path of its own."""

@@ -27,7 +27,7 @@ from objmod.core.base.pickling import migrated, pickled_as
 from objmod.core.closures.constants import Refused
 from objmod.core.closures.fingerprints import Identity, Keyed, Policy, fingerprint, keyed
 from objmod.core.graphs.graph import policy_for
-from objmod.core.graphs.ties import Tie, relink, tied_fields
+from objmod.core.graphs.ties import Tie, refuse_choice, relink, searched, tied_fields
 from objmod.core.jax_internals.tree_walks import notes_of_walk
 from objmod.core.scopes import lost_updates
 from objmod.core.scopes.scope import Hidden, fields_of, here
@@ -147,6 +147,8 @@ def _flatten(module: Node, depth: int = 0) -> tuple[Iterable[Any], _Meta]:
     fields = fields_of(module)
     if lost_updates.pending:
         lost_updates.note_handed_on([module])
+    if searched and id(module) in searched:
+        refuse_choice(module, notes_of_walk(sys._getframe(depth).f_back))
     values = fields.values()
     if array_types.issuperset(map(type, values)) and not module._objmod_opaque:
         return values, _meta_of_arrays(*fields)

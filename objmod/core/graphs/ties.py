@@ -6,13 +6,14 @@ that it has the same tree structure as alone. Solvers compare the two when they 
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import jax.tree_util as jtu
 
-from objmod.core.base.errors import FieldError
+from objmod.core.base.errors import BadValueError, FieldError
 from objmod.core.base.node import MARKS, Fields, Node, blank, set_settings
 from objmod.core.base.pickling import pickled_as
 from objmod.core.scopes import lost_updates
@@ -23,6 +24,8 @@ from objmod.core.trees.tree import array_types, join, leaves_of, leaves_with_pat
 Cuts: TypeAlias = dict[int, tuple[Node, Fields]]
 
 _relinked: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+# By id, the shared modules in the copy of a tree that `eqx.tree_at` is searching.
+searched: dict[int, weakref.ref[Node]] = {}
 
 
 @pickled_as("Tie")
@@ -165,8 +168,36 @@ def relink(root: Node) -> None:
             entered[id(module)] = module
             reached += _children(module, path)
     by_path = dict(reached)
+    shared: list[Any] = []
+
+    def link(child: Any) -> Any:
+        if isinstance(child, Tie):
+            shared.append(child := by_path.get(child.path, child))
+        return child
+
     for module in entered.values():
         # Only the copies made by `_cut` hold ties, so no module of the user's is written.
-        linked = _swap_links(module, lambda x: by_path.get(x.path, x) if isinstance(x, Tie) else x)
-        module._objmod_values.update(linked)
+        module._objmod_values.update(_swap_links(module, link))
     _relinked[id(root)] = root
+    if any(map(_is_searched, by_path.values())):
+        for module in shared:
+            if isinstance(module, Node) and module is not root:
+                forget = functools.partial(searched.pop, id(module))
+                searched[id(module)] = weakref.ref(module, forget)
+
+
+def _is_searched(module: Node) -> bool:
+    """`eqx.tree_at` wraps each leaf, and then looks for the chosen nodes by identity."""
+    fields = module._objmod_values
+    leaves = leaves_of([*fields.values()]) if MARKS in fields and fields[MARKS].places else ()
+    return any(type(leaf).__name__ == "_LeafWrapper" for leaf in leaves)
+
+
+def refuse_choice(module: Node, known: Cuts) -> None:
+    """A walk that begins at a `searched` module means that `eqx.tree_at` is to replace it."""
+    if id(module) not in known:
+        raise BadValueError(
+            f"eqx.tree_at cannot replace a shared {type(module).__name__}, or a list that holds "
+            "one, since it would do so in every place.\nAssign to the field of an om.clone(model), "
+            "or use om.replace to swap it everywhere."
+        )

@@ -37,7 +37,7 @@ class _Constructor(NamedTuple):
     is_inherited: bool
 
 
-def make_dataclass(cls: type[Any], kw_only: bool) -> None:
+def make_dataclass(cls: type[Any], kw_only: bool, init: bool) -> None:
     annotated = get_annotations(cls, **UNEVALUATED)
     for base in cls.__mro__:
         for name, value in vars(base).items():
@@ -50,13 +50,13 @@ def make_dataclass(cls: type[Any], kw_only: bool) -> None:
     for name in annotated.keys() - vars(cls).keys():
         if name in abstract:
             setattr(cls, name, property(_left_to_subclass))
-        elif isinstance(getattr(cls, name, None), property):
-            setattr(cls, name, dataclasses.field())  # or the property would be its default
+        elif isinstance(getattr(cls, name, None), property | FieldDescriptor):
+            setattr(cls, name, dataclasses.field())  # or that would be taken for its default
     if abstract:
         cls.__annotations__ = annotated = {n: x for n, x in annotated.items() if n not in abstract}
     if "__post_init__" in vars(cls):
         cls.__post_init__ = _noting_call(cls.__post_init__)
-    generate_init = not _has_handwritten_init(cls)
+    generate_init = init and not _has_handwritten_init(cls)
     docstring, cls.__doc__ = cls.__doc__, cls.__name__  # or `dataclass` would write one
     dataclasses.dataclass(cls, init=generate_init, eq=False, repr=False, kw_only=kw_only)
     cls.__doc__ = docstring
@@ -74,7 +74,7 @@ def _left_to_subclass(module: Any) -> Any:
 
 def _install_fields(cls: type[Any], annotated: dict[str, Any]) -> None:
     declared = {declaration.name: declaration for declaration in dataclasses.fields(cls)}
-    rules = {}
+    rules, for_numbers = {}, set()
     for name, declaration in declared.items():
         if name not in annotated and name in vars(cls):
             raise BadTypeError(
@@ -88,9 +88,15 @@ def _install_fields(cls: type[Any], annotated: dict[str, Any]) -> None:
             if vars(base).get("__dataclass_fields__", {}).get(name) is declaration
         )
         rules[name] = declarations.rule_for(declaration, owner)
+        if declarations.is_for_numbers(declaration, owner):
+            for_numbers.add(name)
+    cls._objmod_for_numbers = frozenset(for_numbers)
     cls._objmod_rules = rules
     cls._objmod_kinds = {n: kind for n, e in declared.items() if (kind := declarations.kind_of(e))}
     cls._objmod_kindless = frozenset(n for n, r in rules.items() if not (r.has_kind or r.converter))
+    cls._objmod_takes_atoms = frozenset(
+        n for n in cls._objmod_kindless if not rules[n].is_unlike(0)
+    )
     cls._objmod_opaque = frozenset(n for n, e in declared.items() if e.metadata.get(OPAQUE))
     cls._objmod_fields = declared
 
@@ -113,7 +119,7 @@ def _noting_call(post_init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(post_init)
     def noted(self: Any, *args: Any, **kwargs: Any) -> None:
         note_post_init(self)
-        post_init(self, *args, **kwargs)
+        vars(noted)["__wrapped__"](self, *args, **kwargs)  # which a reloader may have replaced
 
     return noted
 

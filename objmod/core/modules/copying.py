@@ -9,8 +9,9 @@ from objmod.core.base.node import Fields, Node, blank, open_fields, set_settings
 from objmod.core.base.pickling import Recipe, migrated, picklable, pickled_as
 from objmod.core.graphs.graph import fill_new, flatten
 from objmod.core.modules.state import copy_array
-from objmod.core.scopes.scope import fields_of, here
+from objmod.core.scopes.scope import here
 from objmod.core.scopes.settings import note_settings
+from objmod.core.scopes.threads import fields_at_once, undonated
 from objmod.core.trees.tree import map_leaves
 
 _SETTINGS = "__settings__"  # stands among a module's fields in a pickle
@@ -91,13 +92,13 @@ def reduce(root: Node) -> Any:
         modules = flatten(root, keep=lambda module: id(module) in done).modules
         # They count as written only at the end, since an opaque field may need them whole to load.
         end = _Later(lambda: (done.update(map(id, modules)),))
-        return [(_recipe(module), _as_recipes(module)) for module in modules], end
+        pairs = zip(modules, fields_at_once(modules), strict=True)
+        return [(_recipe(module), _as_recipes(module, fields)) for module, fields in pairs], end
 
     return same_module, (_recipe(root), written), _Later(contents), None, None, fill_modules
 
 
-def _as_recipes(module: Node) -> Fields:
-    fields = fields_of(module)
+def _as_recipes(module: Node, fields: Fields) -> Fields:
     recipes = map_leaves(_recipe, open_fields(module, fields))
     return fields | recipes | {_SETTINGS: module._objmod_settings}
 
@@ -107,6 +108,7 @@ def shallow_copy(module: Node) -> Node:
     return flat.rebuild(flat.arrays)
 
 
+@undonated()
 def deep_copy(root: Node, memo: dict[int, Any]) -> Node:
     """A clone that shares with whatever else this `deepcopy` has met."""
     flat = flatten(root, keep=lambda module: id(module) in memo)

@@ -1,22 +1,25 @@
 """What a class says about a field, by its annotation and by our `field` or Equinox's."""
 
+import collections.abc
 import contextlib
 import dataclasses
 import inspect
+import numbers
 import re
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jaxtyping
 import numpy as np
 
-from objmod.core.base.kinds import Buffer, Kind, is_inexact
-from objmod.core.base.pickling import pickled_as
-from objmod.core.trees.tree import is_array
+from objmod.core.base.kinds import Buffer, Kind
+from objmod.core.base.pickling import internal_names, pickled_as
+from objmod.core.scopes.settings import is_number
+from objmod.core.trees.tree import array_types, leaves_of
 
 # Keys of a field's metadata. Equinox's are "converter" and "static".
 KIND = "objmod.kind"
@@ -32,7 +35,9 @@ if sys.version_info >= (3, 14):
 else:
     get_annotations = inspect.get_annotations
 
-_NUMBERS = float, int, complex, np.number, np.bool_
+_PLAIN = numbers.Number, np.generic, str, bytes
+_CONTAINERS = collections.abc.Sequence, collections.abc.Mapping
+_MOST_NESTED = 8  # an alias or a class may name itself
 
 
 @pickled_as("Rule")
@@ -42,22 +47,20 @@ class Rule(NamedTuple):
     has_kind: bool  # so a number becomes an array
     converter: Callable[[Any], Any] | None
     converts_last: bool  # Equinox's converters wait for the end of the constructor
-    is_unlike: Callable[[Any], bool]  # whether a value is a number for an array, or the reverse
+    is_unlike: Callable[[Any], bool]  # whether a value has a number where arrays are annotated
 
 
 @pickled_as("is_number")
-def is_number(value: Any) -> bool:
-    return isinstance(value, _NUMBERS)
-
-
-@pickled_as("is_floating_array")
-def _is_floating_array(value: Any) -> bool:
-    return type(value) is not float and is_array(value) and is_inexact(value)
+def _has_number(value: Any) -> bool:
+    return type(value) not in array_types and any(map(is_number, leaves_of(value)))
 
 
 @pickled_as("never")
 def _never(_: Any) -> bool:
     return False
+
+
+internal_names["is_floating_array"] = _never
 
 
 def kind_of(declared: dataclasses.Field[Any]) -> type[Kind] | None:
@@ -67,28 +70,57 @@ def kind_of(declared: dataclasses.Field[Any]) -> type[Kind] | None:
 
 def rule_for(declared: dataclasses.Field[Any], owner: type) -> Rule:
     """The rule of a field that the class `owner` declared."""
-    metadata, is_unlike = declared.metadata, _never
-    if kind_of(declared) is None and not metadata.get(OPAQUE):
-        options = _options(declared.type, owner)
-        if options and all(map(_is_array_type, options)):
-            is_unlike = is_number
-        elif options and all(x is float or x is complex or x is int for x in options):
-            is_unlike = _never if options == [int] else _is_floating_array
+    metadata, leaves = declared.metadata, _annotated_leaves(declared, owner)
+    is_unlike = _has_number if leaves and all(map(_is_array_type, leaves)) else _never
     ours, theirs = metadata.get(CONVERTER), metadata.get("converter")
     return Rule(metadata.get(KIND) is not None, ours or theirs, bool(theirs), is_unlike)
 
 
-def _options(annotation: Any, owner: type) -> list[Any]:
-    """The types that an annotation allows, other than `None`."""
+def is_for_numbers(declared: dataclasses.Field[Any], owner: type) -> bool:
+    """Whether the annotation is `float` or the like, or a container of those and of texts."""
+    leaves = _annotated_leaves(declared, owner)
+    is_plain = all(isinstance(x, type) and issubclass(x, _PLAIN) for x in leaves)
+    return is_plain and any(issubclass(x, numbers.Number) for x in leaves)
+
+
+def _annotated_leaves(declared: dataclasses.Field[Any], owner: type) -> list[Any]:
+    """A declared kind overrules the annotation."""
+    is_open = kind_of(declared) is None and not declared.metadata.get(OPAQUE)
+    return _leaf_types(declared.type, owner) if is_open else []
+
+
+def _leaf_types(annotation: Any, owner: type, depth: int = 0) -> list[Any]:
+    """The types that an annotation allows inside its containers, other than `None`."""
+    annotation = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(annotation, str):  # as under `from __future__ import annotations`
         with contextlib.suppress(Exception):  # it may name anything, and is then not checked
             annotation = eval(annotation, vars(sys.modules[owner.__module__]))
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _options(parts[0], owner)
+    if annotation is None or annotation is types.NoneType or annotation is ...:
+        return []
+    parts = _parts(annotation) if depth < _MOST_NESTED else ()
+    owner = annotation if isinstance(annotation, type) else owner
+    found = [leaf for part in parts for leaf in _leaf_types(part, owner, depth + 1)]
+    return found if parts else [annotation]
+
+
+def _parts(annotation: Any) -> Sequence[Any]:
+    """The annotations that this one is made of, if it is a union, an alias or a container."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated or origin is typing.Final:
+        return arguments[:1]
     if origin is typing.Union or origin is types.UnionType:
-        return [option for part in parts for option in _options(part, owner)]
-    return [] if annotation is types.NoneType else [annotation]
+        return arguments
+    if origin is typing.Literal:
+        return [*map(type, arguments)]
+    if isinstance(origin, type) and issubclass(origin, _CONTAINERS):
+        return arguments[-1:] if issubclass(origin, collections.abc.Mapping) else arguments
+    if isinstance(annotation, type):  # a `NamedTuple` or a `TypedDict` annotates its items
+        is_record = issubclass(annotation, tuple | dict)
+        return [*get_annotations(annotation, **UNEVALUATED).values()] if is_record else ()
+    if type(annotation).__name__ == "TypeAliasType":  # which Python 3.11 lacks
+        with contextlib.suppress(NameError):
+            return [annotation.__value__]
+    return [annotation.__supertype__] if isinstance(annotation, typing.NewType) else ()
 
 
 def _is_array_type(option: Any) -> bool:

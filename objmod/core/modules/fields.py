@@ -17,19 +17,34 @@ from objmod.core.closures.fingerprints import ATOMS
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.modules import untrained
 from objmod.core.modules.declarations import CONVERTER, KIND, OPAQUE
-from objmod.core.scopes import stale
+from objmod.core.scopes import shifts, stale
 from objmod.core.scopes.scope import (
     Hidden,
+    behind,
+    catch_up,
+    fields_of,
     local,
     note_unscoped_read,
     read_listeners,
     writable_fields,
     write_all,
 )
-from objmod.core.scopes.settings import constructing, note_assignment
+from objmod.core.scopes.settings import constructing, is_number, note_assignment
 from objmod.core.scopes.slots import storable
+from objmod.core.trees.narrowing import overflows
 from objmod.core.trees.storable import refuse_unstorable
-from objmod.core.trees.tree import array_types, is_array, leaves_of, map_leaves
+from objmod.core.trees.tree import (
+    array_types,
+    is_array,
+    join,
+    keyed_children,
+    leaves_of,
+    map_children,
+    map_leaves,
+    open_container,
+)
+
+_NOTEWORTHY = frozenset({Hidden, list, dict})
 
 
 def field(
@@ -104,21 +119,24 @@ class FieldDescriptor:
 
     def __get__(self, module: Node | None, cls: type | None = None) -> Any:
         if module is None:
-            if self.declared.default is dataclasses.MISSING:
-                raise AttributeError(f"The field {self.name!r} has no default.")
-            return self.declared.default
+            default = self.declared.default
+            return self if default is dataclasses.MISSING else default
         scope = local.scope
         try:
-            value = (module._objmod_values if scope is None else scope.read(module))[self.name]
+            fields = module._objmod_values if scope is None else scope.read(module)
+            value = fields[self.name]
         except KeyError:
             return self.set_default(module)
+        if type(value) in _NOTEWORTHY:
+            if type(value) is Hidden:
+                value.fail()
+            if shifts.followers or MARKS in fields:
+                shifts.lend(module, fields, self.name)
         if scope is None:
             if read_listeners:
                 note_unscoped_read(module)
             if (trace := current_trace()) is not EAGER:
                 return stale.read(module, self.name, trace)
-        if type(value) is Hidden:
-            value.fail()
         return value
 
     def __set__(self, module: Node, value: Any) -> None:
@@ -145,7 +163,7 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
     """`Module.__setattr__`."""
     if (
         type(value) in ATOMS
-        and name in module._objmod_kindless
+        and name in module._objmod_takes_atoms
         and name not in module._objmod_settings
         and local.scope is None
         and current_trace() is EAGER
@@ -164,16 +182,25 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
 
 def assign(module: Node, name: str, value: Any) -> None:
     fields = writable_fields(module, name)
+    if behind and local.scope is None:
+        catch_up(module)
     marks = fields.get(MARKS, NO_MARKS)
     places = marks.places and {path for path in marks.places if path.partition(".")[0] == name}
     # In places a module may hold labels or axes, and those can be anything.
     if places and not all(map(is_array, leaves_of(value))):
         write_all([(module, name, value)])
         return
-    writes = [(module, name, _prepare(module, fields, name, value))]
+    old, new = fields.get(name), _prepare(module, fields, name, value)
+    writes, moves = [(module, name, new)], {}
+    is_array_over_array = type(old) in array_types and type(new) in array_types
     if places:
         writes.append((module, MARKS, dataclasses.replace(marks, places=marks.places - places)))
+    elif not is_array_over_array and shifts.may_shift(module, fields, name):
+        more, moves = shifts.shift(module, name, old, new, fields_of)
+        writes += more
     write_all(writes)
+    if moves and local.scope is None:
+        shifts.tell_followers(module, name, moves)
     note_assignment(module, name)
 
 
@@ -183,25 +210,35 @@ def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     if rule.converter is not None:
         if rule.converts_last and id(module) in constructing.modules:
             return value
-        value = rule.converter(value)
+        if not constructing.is_carried(module, name, value):
+            value = rule.converter(value)
     if name in module._objmod_opaque:
         return value
-    if rule.is_unlike(value) and id(module) not in constructing.modules:
-        untrained.check_annotation(module, name, value, fields.get(name))
     if type(value) in array_types:
         return storable(value)
     if isinstance(value, Node):
-        if name in fields.get(MARKS, NO_MARKS).frozen and is_array(fields.get(name)):
-            untrained.check_tie(module, name, value)
         return value
     path = label(module, name)
     has_kind = rule.has_kind or fields.get(MARKS, NO_MARKS).kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
         return number_as_array(value, fields.get(name), path)
+    if type(value) is not float and type(value) not in ATOMS:
+        refuse_unstorable(value, path)
+    if rule.is_unlike(value):
+        value = _numbers_over_arrays(value, fields.get(name), path)
+        if id(module) not in constructing.modules:  # `__post_init__` may yet convert a number
+            untrained.refuse_numbers(module, name, value)
     if type(value) is float or type(value) in ATOMS:
         return value
-    refuse_unstorable(value, path)
     return map_leaves(lambda x: storable(x) if is_array(x) else untrained.checked(x, path), value)
+
+
+def _numbers_over_arrays(value: Any, old: Any, path: str) -> Any:
+    """`value`, with an array for each number that takes the place of one in `old`."""
+    if is_number(value):
+        return number_as_array(value, old, path) if is_array(old) else value
+    olds = dict(keyed_children(*opened)) if (opened := open_container(old)) else {}
+    return map_children(lambda k, x: _numbers_over_arrays(x, olds.get(k), join(path, k)), value)
 
 
 def number_as_array(number: Any, current: Any, path: str) -> Any:
@@ -215,7 +252,7 @@ def number_as_array(number: Any, current: Any, path: str) -> Any:
         fits = jnp.iinfo(dtype).min <= number <= jnp.iinfo(dtype).max and number == int(number)
     else:
         fits = jnp.issubdtype(dtype, jnp.inexact) or (dtype == jnp.bool_ and number in (0, 1))
-    if not fits:
+    if not fits or overflows(number, dtype):
         raise BadValueError(
             f"{path} has dtype {dtype}, which cannot hold {number!r}.\n"
             f"To change the dtype, assign an array: jnp.asarray({number!r})."

@@ -9,14 +9,13 @@ import weakref
 from itertools import repeat
 from typing import Any, NamedTuple
 
-import equinox as eqx
-
 from objmod.core.base.node import Fields, Node
 from objmod.core.graphs.graph import flatten_unchecked
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.scopes import stale
 from objmod.core.scopes.scope import fields_of, local, mode_switch_cache, write_all
-from objmod.core.trees.tree import array_types, identical, map_children, open_container
+from objmod.core.trees.foreign import with_mode
+from objmod.core.trees.tree import array_types, identical, open_container
 
 
 class _Found(NamedTuple):
@@ -41,7 +40,7 @@ def set_training(root: Node, training: bool) -> None:
             if name == "training":
                 writes.append((module, name, training))
             elif type(value) not in array_types and name not in module._objmod_opaque:
-                switched = _with_inference(value, not training)
+                switched = with_mode(value, training)
                 if switched is not value:
                     writes.append((module, name, switched))
     if writes:
@@ -65,13 +64,3 @@ def _remember(root: Node, modules: list[Node]) -> None:
             elif type(value) is list:
                 found.lists.append((fields, name, [*value]))
     mode_switch_cache[id(root)] = found
-
-
-def _with_inference(tree: Any, inference: bool) -> Any:
-    """`tree` with its Equinox layers switched; the same object if none needs it."""
-    is_layer = isinstance(tree, eqx.Module)
-
-    def switch(key: Any, child: Any) -> Any:
-        return inference if is_layer and key == "inference" else _with_inference(child, inference)
-
-    return map_children(switch, tree)

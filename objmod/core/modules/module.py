@@ -3,16 +3,17 @@
 import abc
 import dataclasses
 import inspect
+import sys
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, dataclass_transform
 
-from objmod.core.base.node import MARKS, Node, blank
+from objmod.core.base.node import MARKS, Node, blank, set_settings
 from objmod.core.base.pickling import pickled_as
 from objmod.core.graphs import display, method_trees, pytree
-from objmod.core.modules import classes, copying, untrained
+from objmod.core.modules import classes, copying, reloading, untrained
 from objmod.core.modules.declarations import UNEVALUATED
 from objmod.core.modules.fields import assign, buffer, field, set_attribute
 from objmod.core.modules.modes import set_training
-from objmod.core.scopes.scope import fields_of, here
+from objmod.core.scopes.scope import fields_of, here, write_all
 from objmod.core.scopes.settings import constructing, note_settings
 from objmod.core.trees.methods import adopt_methods, as_attribute
 
@@ -33,17 +34,27 @@ class _ModuleMeta(_AbstractMeta):
             super().__init__(name, bases, namespace, **options)
             # A base's own `__init_subclass__` may not have called `Module`'s.
             if bases != (Node,) and "_objmod_fields" not in vars(cls):
-                _set_up(cls, options.get("kw_only", False))
+                _set_up(cls, options.get("kw_only", False), options.get("init", True))
                 abc.update_abstractmethods(cls)
 
         def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
             module = cls.__new__(cls, *args, **kwargs)
-            _initialize(module, args, kwargs)
+            caller = sys._getframe().f_back
+            if caller is not None and caller.f_globals is vars(dataclasses):
+                # `dataclasses.replace` has no hook, and tells a constructor nothing.
+                original = caller.f_locals[caller.f_code.co_varnames[0]]
+                _initialize_from(original, module, kwargs)
+            else:
+                _initialize(module, args, kwargs)
             return module
 
         def __setattr__(cls, name: str, value: Any) -> None:
             classes.before_setting(cls, name, value)
+            reloading.refuse_patch(cls, name, value, sys._getframe(1))
+            before = vars(cls).get(name)
             super().__setattr__(name, as_attribute(name, value))
+            if name == "_objmod_fields" and before is not None and reloading.is_outdated(cls):
+                reloading.take_fields(cls, before)
 
         def __delattr__(cls, name: str) -> None:
             classes.before_setting(cls, name, None)
@@ -75,9 +86,9 @@ class Module(Node, metaclass=_ModuleMeta):
         6.0 1
     """
 
-    def __init_subclass__(cls, *, kw_only: bool = False, **options: Any):
+    def __init_subclass__(cls, *, kw_only: bool = False, init: bool = True, **options: Any):
         super().__init_subclass__(**options)
-        _set_up(cls, kw_only)
+        _set_up(cls, kw_only, init)
 
     def __post_init__(self, *init_vars: Any) -> None:
         """Runs once after `__init__`. An override may call `super().__post_init__()`."""
@@ -120,12 +131,12 @@ class Module(Node, metaclass=_ModuleMeta):
         return copying.deep_copy(self, memo)
 
     def train(self) -> Self:
-        """Set `training` on this module and all below it, and clear Equinox's `inference`."""
+        """Set `training` on this module and all below it. Equinox and NNX layers follow."""
         set_training(self, True)
         return self
 
     def eval(self) -> Self:
-        """Clear `training` on this module and all below it, and set Equinox's `inference`."""
+        """Clear `training` on this module and all below it. Equinox and NNX layers follow."""
         set_training(self, False)
         return self
 
@@ -134,10 +145,25 @@ pytree.register(Module)
 method_trees.register()
 
 
-def _set_up(cls: type[Any], kw_only: bool) -> None:
-    classes.make_dataclass(cls, kw_only)
+def _set_up(cls: type[Any], kw_only: bool, init: bool) -> None:
+    classes.make_dataclass(cls, kw_only, init)
     adopt_methods(cls)
     pytree.register(cls)
+
+
+def _initialize_from(original: Node, module: Node, kwargs: Any) -> None:
+    """The fields that `module` takes over are converted already, and stay frozen or assigned."""
+    fields = fields_of(original)
+    carried = {name: x for name, x in kwargs.items() if name in fields and fields[name] is x}
+    constructing.carried[id(module)] = carried
+    try:
+        _initialize(module, (), kwargs)
+    finally:
+        del constructing.carried[id(module)]
+    if MARKS in fields:
+        write_all([(module, MARKS, fields[MARKS])])
+    new = {name: x for name, x in module._objmod_settings.items() if name not in carried}
+    set_settings(module, new | {n: x for n, x in original._objmod_settings.items() if n in carried})
 
 
 def _initialize(module: Any, args: Any, kwargs: Any) -> None:
@@ -157,7 +183,7 @@ def _initialize(module: Any, args: Any, kwargs: Any) -> None:
         if rule.converts_last:
             assign(module, name, fields[name])
         elif rule.is_unlike(fields[name]):  # only now, since `__post_init__` may convert a value
-            untrained.check_annotation(module, name, fields[name])
+            untrained.refuse_numbers(module, name, fields[name])
         fields[name] = fields.pop(name)  # inserting anew puts the fields in declaration order
     if MARKS in fields:
         fields[MARKS] = fields.pop(MARKS)

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.kinds import Param
 from objmod.core.base.node import MARKS, NO_MARKS, Node, open_fields
-from objmod.core.graphs.filters import Filter, matcher
+from objmod.core.graphs.filters import Filter, matcher, warn_of_unused_globs
 from objmod.core.graphs.graph import Flat, flatten, flatten_unchecked, survey
-from objmod.core.graphs.layout import ROOT
 from objmod.core.graphs.where import Where, name_if_selected, paths_for
-from objmod.core.scopes.scope import fields_of, write_all
+from objmod.core.graphs.where import warn_of_unused_globs as warn_of_unused_module_globs
+from objmod.core.scopes.scope import fields_of, freeze_listeners, local, write_all
 from objmod.core.trees.messages import describe, nothing_matched
 from objmod.core.trees.storable import refuse_unstorable
 from objmod.core.trees.tree import leaves_of, map_leaves
@@ -69,6 +69,7 @@ def replace(obj: Any, where: Where, fn: Callable[[Any], Any]) -> None:
         classes = sorted({type(module).__name__ for module, _ in below})
         known = classes if isinstance(where, type) else [paths[0] for _, paths in below]
         raise nothing_matched("om.replace", where, known)
+    warn_of_unused_module_globs("om.replace", where, [path for _, paths in below for path in paths])
     if not isinstance(obj, Node | list | dict) and _holds(obj, targets):
         raise BadValueError(
             "om.replace works in place, and cannot swap a module that a tuple or another "
@@ -109,14 +110,10 @@ def _matching(filter: Filter, among: Iterable[int], flat: Flat) -> list[int]:
 
 
 def _set_frozen(indices: list[int], frozen: bool, flat: Flat) -> None:
+    flat.refuse_loose(indices, "frozen")
     changed: dict[int, set[str]] = {}
     for index in indices:
         node, path = flat.layout.owners[index]
-        if node == ROOT:
-            raise BadTypeError(
-                f"The array at {path!r} is not inside a module, so it cannot be frozen.\n"
-                "Hold it in an om.Shared, or leave it out with the filter."
-            )
         changed.setdefault(node, set()).add(path)
     writes = []
     for node, paths in changed.items():
@@ -124,6 +121,8 @@ def _set_frozen(indices: list[int], frozen: bool, flat: Flat) -> None:
         paths = marks.frozen | paths if frozen else marks.frozen - paths
         writes.append((flat.modules[node], MARKS, dataclasses.replace(marks, frozen=paths)))
     write_all(writes)
+    for listener in freeze_listeners if local.scope is None else ():
+        listener()
 
 
 def freeze(obj: T, filter: Filter = ...) -> T:
@@ -145,6 +144,7 @@ def freeze(obj: T, filter: Filter = ...) -> T:
     matched = _matching(filter, params, flat)
     if not matched:
         raise nothing_matched("om.freeze", filter, [*flat.by_path(params)])
+    warn_of_unused_globs(filter, flat)
     _set_frozen(matched, True, flat)
     return obj
 
@@ -162,5 +162,7 @@ def unfreeze(obj: T, filter: Filter = ...) -> T:
         Linear(weight=Frozen(float32[2, 3]), bias=Param(float32[3]))
     """
     flat = survey(obj)
-    _set_frozen(_matching(filter, flat.layout.frozen, flat), False, flat)
+    matched = _matching(filter, flat.layout.frozen, flat)
+    warn_of_unused_globs(filter, flat)
+    _set_frozen(matched, False, flat)
     return obj

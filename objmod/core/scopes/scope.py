@@ -10,6 +10,7 @@ transform replaced, because a read by that second route would escape the transfo
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
@@ -53,6 +54,10 @@ mode_switch_cache: dict[int, Any] = {}
 marks_written = [0]  # how often any module's marks were written; a list, so that importers see it
 # While `filter_jit` traces, each is told of every module that a thread reads outside all scopes.
 read_listeners: list[Callable[[Node], None]] = []
+# By its id, what brings a module's own fields up to date with changes that told nobody.
+behind: dict[int, tuple[weakref.ref[Node], list[Callable[[Any], None]]]] = {}
+# Each is called after `om.freeze` and `om.unfreeze`, outside every transform.
+freeze_listeners: list[Callable[[], None]] = []
 _EAGER_HOME = Home(weakref.ref(EAGER), None)
 
 
@@ -102,6 +107,7 @@ class Scope:
         # An alias may show a copy of a container, and an edit to that would be lost. So each is
         # noted here, with an error's message and how it began, and checked when the function ends.
         self.lent: list[tuple[str, Any, Any]] = []
+        self.behind: dict[int, Any] = {}  # as outside, for the fields that this scope shows
         self.is_replaying = False
 
     def run(self, fn: Callable[..., T], *args: Any) -> T:
@@ -126,7 +132,7 @@ class Scope:
             exit_token()
         # Nothing that holds a tracer may outlive the trace.
         self.trace = None
-        self.overlays, self.aliases, self.lent = {}, {}, []
+        self.overlays, self.aliases, self.lent, self.behind = {}, {}, [], {}
         if self.log:
             self.log.clear()
 
@@ -174,6 +180,11 @@ class Scope:
                 self.lent.append((message, shown[name], copy_containers(shown[name])))
         return shown
 
+    def catch_up(self) -> None:
+        """Call this before looking at the overlays themselves."""
+        for bring_up_to_date in [*self.behind.values()]:
+            bring_up_to_date()
+
     def owner(self, module: Node) -> Any:
         """The one trace under which `module` may be written."""
         return module._objmod_home.trace() if self.made(module) else self.trace
@@ -188,6 +199,8 @@ class Scope:
                     "om.filter_custom_jvp, and pass the module as an argument."
                 )
             note_read(trace, owner)
+        if self.behind and id(module) in self.behind:
+            self.behind[id(module)]()
         if self.made(module):
             return module._objmod_values
         if id(module) not in self.overlays:
@@ -202,12 +215,25 @@ class Scope:
         return self.overlays[id(module)].fields
 
 
+def look_after(module: Node, bring_up_to_date: Callable[[Any], None]) -> None:
+    """Have a function called on `module` whenever its own fields are about to be looked at."""
+    alive = weakref.ref(module, functools.partial(behind.pop, id(module)))
+    behind.setdefault(id(module), (alive, []))[1].append(bring_up_to_date)
+
+
+def catch_up(module: Node) -> None:
+    for bring_up_to_date in behind[id(module)][1] if id(module) in behind else ():
+        bring_up_to_date(module)
+
+
 def note_unscoped_read(module: Node) -> None:
     for listener in [*read_listeners]:
         listener(module)
 
 
 def _unscoped_fields(module: Node, trace: Any) -> Fields:
+    if behind and id(module) in behind:
+        catch_up(module)
     if read_listeners:
         note_unscoped_read(module)
     return module._objmod_values if trace is EAGER else stale.read_all(module, trace)
@@ -255,6 +281,8 @@ def here(is_copy: bool = False) -> Home:
 def fields_of(module: Node) -> Fields:
     if (scope := local.scope) is not None:
         return scope.read(module)
+    if behind and id(module) in behind:
+        catch_up(module)
     if read_listeners:
         note_unscoped_read(module)
     trace = current_trace()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from objmod.core.base.node import Node, set_settings
+from objmod.core.base.node import Fields, Node, set_settings
 from objmod.core.scopes.scope import fields_of, local
 from objmod.core.trees.tree import array_types, leaves_with_paths
 
@@ -24,6 +24,12 @@ class _Constructing(threading.local):
     def __init__(self) -> None:
         # By the id of each module whose constructor is running: whether `__post_init__` has run.
         self.modules: dict[int, bool] = {}
+        # Likewise, the values that `dataclasses.replace` passes on from the module it copies.
+        self.carried: dict[int, Fields] = {}
+
+    def is_carried(self, module: Node, name: str, value: Any) -> bool:
+        carried = self.carried.get(id(module), {})
+        return name in carried and carried[name] is value
 
 
 constructing = _Constructing()

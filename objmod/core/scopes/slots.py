@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from objmod.core.base.errors import BadValueError
 from objmod.core.base.node import FieldId, Node
 from objmod.core.scopes.scope import fields_of, write_all
-from objmod.core.trees.narrowing import would_wrap, wrapping_error
+from objmod.core.trees.narrowing import overflows, would_wrap, wrapping_error
 from objmod.core.trees.tree import arrays_of, with_arrays
 
 SlotId: TypeAlias = tuple[int, str, int]
@@ -57,6 +58,12 @@ def storable(array: Any) -> Any:
     if isinstance(array, (np.ndarray, np.generic)):
         if would_wrap(array):
             raise wrapping_error(array, f"A module cannot hold {array.dtype}")
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if dtype != array.dtype and overflows(array, dtype):
+            raise BadValueError(
+                f"A module cannot hold {array.dtype} values that overflow {dtype}.\n"
+                "Bring them into range, or turn on jax_enable_x64."
+            )
         return jnp.array(array)
     if getattr(array, "weak_type", False) and not isinstance(array, jax.ShapeDtypeStruct):
         return jax.lax.convert_element_type(array, array.dtype)

@@ -36,7 +36,14 @@ def nothing_matched(what: str, filter: Any, candidates: Sequence[str]) -> BadVal
     shown = filter.__name__ if isinstance(filter, type) else repr(filter)
     return BadValueError(
         f"{what}: {shown} matches nothing.\nChoose among: {abridge(candidates)}. "
-        "A glob must match a whole path, as in 'encoder.*'."
+        "A glob starts at the root, as in 'encoder.layers.0' or '*.bias'."
+    )
+
+
+def no_parameters(what: str, wrt: Any, candidates: Sequence[str]) -> BadValueError:
+    return BadValueError(
+        f"{nothing_matched(what, wrt, candidates)}\nA buffer or a frozen array is taken only if "
+        "its kind is named, as in om.All(om.Buffer, 'encoder')."
     )
 
 

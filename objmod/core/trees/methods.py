@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeAlias
 
+from objmod.core.base.errors import ObjmodError
 from objmod.core.base.node import Node
 from objmod.core.base.pickling import pickled_as
 from objmod.core.jax_internals.traces import EAGER, current_trace
@@ -57,7 +58,10 @@ class _Proxy:
         return getattr(_target_of(self), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._target, name, value)
+        try:
+            setattr(self._target, name, value)
+        except ValueError as error:  # IPython would go on to write to the proxy's own memory
+            raise ObjmodError(f"The {name} of {self._target!r} cannot be replaced.") from error
 
     def __repr__(self) -> str:
         return repr(self._target)

@@ -1,8 +1,9 @@
-"""Refusing NumPy integers that JAX would silently wrap round as it narrows them to 32 bits."""
+"""Refusing numbers that JAX would silently wrap round or make infinite as it narrows them."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from objmod.core.base.errors import BadValueError
@@ -21,6 +22,15 @@ def would_wrap(value: Any) -> bool:
     # On a batch of labels, this is quicker than finding the least and the greatest.
     narrowed = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
     return bool(np.count_nonzero(narrowed != value))
+
+
+def overflows(value: Any, dtype: Any) -> bool:
+    """Whether a number or a NumPy array is finite, but too large for a floating `dtype`."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return False
+    with np.errstate(all="ignore"):
+        wide = np.asarray(value, np.result_type(value, np.float64))
+        return bool(np.any(np.isfinite(wide) & ~np.isfinite(wide.astype(dtype))))
 
 
 def wrapping_error(array: Any, opening: str) -> BadValueError:

@@ -1,0 +1,142 @@
+"""An optimizer's moments stay with their arrays when the model is rearranged."""
+
+import gc
+import weakref
+
+import optax
+import pytest
+
+import objmod as om
+from objmod.core.graphs.graph import survey
+from objmod.training.following import is_passed_over
+from tests.models import Box, Counter, Gain, Pair, f32, refused
+
+
+def step(model, optimizer, scale):
+    """The gradient of each array is `scale` times the array."""
+    optimizer.update(model, {p: scale * x for p, x in om.state(model, om.Param).items()})
+
+
+JITTED = om.filter_jit(step)
+CALLS = pytest.mark.parametrize("call", [step, JITTED], ids=["eager", "jit"])
+# The arrays go from 1 and 2 to 4 and 8 in two steps, and to 8 and 16 by the momentum of a third.
+MOMENTUM = optax.chain(optax.trace(2.0))
+EDITS = {
+    "insert": (lambda items, new: items.insert(0, new), [5, 8, 16]),
+    "append": (lambda items, new: items.append(new), [8, 16, 5]),
+    "pop": (lambda items, new: items.pop(0), [16]),
+    "reverse": (lambda items, new: items.reverse(), [16, 8]),
+    "slide": (lambda items, new: (items.pop(0), items.append(new)), [16, 5]),
+}
+
+
+def trained(item, call, tx=MOMENTUM):
+    model = Box([item(1), item(2)])
+    optimizer = om.Optimizer(model, tx)
+    call(model, optimizer, f32(1))
+    call(model, optimizer, f32(0))
+    return model, optimizer
+
+
+def values(model):
+    return [array.item() for array in om.state(model).values()]
+
+
+@CALLS
+@pytest.mark.parametrize("item", [Gain, f32], ids=["modules", "arrays"])
+@pytest.mark.parametrize(("edit", "expected"), EDITS.values(), ids=EDITS)
+def test_a_step_raises_until_add_has_moved_the_moments(edit, expected, item, call):
+    model, optimizer = trained(item, call)
+    edit(model.value, item(5))
+    with refused(om.ObjmodError, "optimizer.add", keeps=[model, optimizer]):
+        call(model, optimizer, f32(0))
+    optimizer.add(model, om.Param)
+    call(model, optimizer, f32(0))
+    assert values(model) == expected
+
+
+@CALLS
+def test_fields_that_are_swapped_and_swapped_back_need_nothing(call):
+    model = Pair(Gain(1), Gain(2))
+    optimizer = om.Optimizer(model, MOMENTUM)
+    call(model, optimizer, f32(1))
+    model.left, model.right = model.right, model.left
+    with refused(om.ObjmodError, "changed places", "left.w"):
+        call(model, optimizer, f32(0))
+    model.left, model.right = model.right, model.left
+    call(model, optimizer, f32(0))
+    assert values(model) == [4, 8]
+
+
+def test_a_copy_knows_of_a_move():
+    model, optimizer = trained(Gain, JITTED)
+    model.value.reverse()
+    model, optimizer = om.clone((model, optimizer))
+    with refused(om.ObjmodError, "changed places"):
+        JITTED(model, optimizer, f32(0))
+    optimizer.add(model, om.Param)
+    JITTED(model, optimizer, f32(0))
+    assert values(model) == [16, 8]
+
+
+def test_moments_follow_an_array_into_a_tie():
+    model, optimizer = trained(f32, step)
+    model.value = [om.Shared(model.value[0])] * 2
+    optimizer.add(model, om.Param)
+    step(model, optimizer, 0)
+    assert om.state(model) == {"value.0.value": 8}
+
+
+def test_an_optimizer_without_moments_takes_any_order():
+    model, optimizer = trained(Gain, JITTED, optax.scale(1.0))
+    model.value.reverse()
+    JITTED(model, optimizer, f32(1))
+    assert values(model) == [8, 4]
+
+
+def test_a_mask_cannot_follow():
+    tx = optax.masked(MOMENTUM, {"value.0.w": True, "value.1.w": False})
+    model, optimizer = trained(Gain, step, tx)
+    model.value.reverse()
+    with refused(om.ObjmodError, "masks", "new om.Optimizer", keeps=optimizer):
+        optimizer.add(model, om.Param)
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit], ids=["eager", "jit"])
+def test_an_average_raises_for_layers_that_have_moved(transform):
+    model = Box([Gain(1), Gain(2)])
+    average = om.MovingAverage(model)
+    update = transform(average.update)
+    update(model), update(model)
+    model.value.reverse()
+    with refused(om.ObjmodError, "moved", "value.0.w", keeps=average):
+        update(model)
+
+
+def test_an_optimizer_keeps_no_model_alive():
+    model, optimizer = trained(f32, step)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (alive(), optimizer.step) == (None, 2)
+
+
+def test_only_entries_that_an_earlier_release_kept_are_passed_over():
+    class Agent(om.Module):
+        net: Counter
+        target: Gain = om.buffer()
+        discount: float = 0.9
+
+    agent = Agent(Counter(), Gain(), f32(0.5))
+    run = {
+        "default": om.Optimizer(agent, MOMENTUM),
+        "glob": om.Optimizer(agent, MOMENTUM, "*.*"),
+        "average": om.MovingAverage(agent),
+    }
+    for entries, expected in [
+        ("default.state.0.trace", ["discount"]),
+        ("glob.state.0.trace", ["net.calls", "target.w"]),
+        ("average.average", ["discount"]),
+    ]:
+        paths = [*om.state(agent), "typo"]
+        assert [p for p in paths if is_passed_over(f"{entries}.{p}", survey(run))] == expected
