@@ -118,6 +118,7 @@ def narrowed(entries: dict[str, Any]) -> dict[str, Any]:
 # The model's dtype, and the options of om.load.
 GPT2_LOADS = {
     "as it is": (jnp.float32, {}),
+    "renamed by rename": (jnp.float32, {"rename": {r"^transformer\.": ""}}),
     "renamed by convert": (jnp.float32, {"convert": renamed}),
     "to bfloat16 by cast": (jnp.bfloat16, {"cast": True}),
     "to bfloat16 by convert": (jnp.bfloat16, {"convert": narrowed}),
@@ -132,7 +133,7 @@ def measure_sharded_load(folder: Path, name: str) -> float:
     for shard in folder.glob("*.safetensors"):
         with safetensors.safe_open(shard, "np") as file:
             shapes |= {x: file.get_slice(x).get_shape() for x in file.keys()}  # noqa: SIM118
-    shapes = renamed(shapes) if options.get("convert") is renamed else shapes
+    shapes = renamed(shapes) if name.startswith("renamed") else shapes
     model = om.shard(
         {path: jax.ShapeDtypeStruct(shape, dtype) for path, shape in shapes.items()},
         jax.make_mesh((DEVICES,), ("model",)),
@@ -140,6 +141,27 @@ def measure_sharded_load(folder: Path, name: str) -> float:
     )
     sizes = [math.prod(shape) * jnp.dtype(dtype).itemsize for shape in shapes.values()]
     return (peak_growth(lambda: om.load(folder, model, **options)) - sum(sizes)) / max(sizes)
+
+
+def write_torch_blocks(path: Path) -> None:
+    rng = np.random.default_rng(0)
+    arrays = {f"{i}.weight": rng.random((WIDTH, WIDTH), np.float32) for i in range(DEPTH // 4)}
+    safetensors.numpy.save_file(arrays, path, {"format": "pt"})
+
+
+def measure_torch_load(path: Path, is_stacked: bool) -> float:
+    """The peak memory beyond the model's own, in copies of the file's largest array."""
+
+    def block(key: jax.Array) -> nn.Linear:
+        return nn.Linear(WIDTH, WIDTH, use_bias=False, key=key)
+
+    def build(key: jax.Array) -> Any:
+        depth = DEPTH // 4
+        return nn.Stack(block, depth, key=key) if is_stacked else [block(key) for _ in range(depth)]
+
+    model = om.filter_eval_shape(build, jax.random.key(0))
+    growth = peak_growth(lambda: om.load(path, model, layout="torch"))
+    return (growth - path.stat().st_size) / (4 * WIDTH**2)
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -162,6 +184,11 @@ def main() -> None:
         report_times(path)
         for name, extra in in_new_process(measure_memory, path).items():
             report(f"extra copies in memory: {name}", round(extra, 2), 1, "")
+        print("PyTorch's layout: peak memory beyond the model")
+        write_torch_blocks(path)
+        for name, is_stacked in ("a list", False), ("a Stack", True):
+            extra = in_new_process(measure_torch_load, path, is_stacked)
+            report(f"copies of the largest entry: into {name}", round(extra, 2), 2, "")
     with tempfile.TemporaryDirectory() as folder:
         write_gpt2(Path(folder))
         report_gpt2(Path(folder))

@@ -86,10 +86,12 @@ def compare(batch: int, length: int) -> None:
     memory = om.filter_jit(decode, donate=True).lower(stack, x).compile().memory_analysis()
     cache_bytes = 2 * stack.blocks.attention.cache.keys.nbytes
     listed, by_hand = our_job(nn.Sequential(*stack), x), by_hand_job(stack, x)
-    jobs = {"ours": our_job(stack, x), "by hand": by_hand}
-    seconds, found = ratios(listed, jobs, rounds=7)
+    with nn.decoding(other := om.clone(stack), length, (batch,)):
+        jobs = {"ours": our_job(stack, x), "decoding": our_job(other, x), "by hand": by_hand}
+        seconds, found = ratios(listed, jobs, rounds=7)
     print(f" A batch of {batch} and {length} positions: {seconds / TOKENS * 1e3:.1f} ms a token")
     report("against a list of blocks", found["ours"], 1.25)
+    report("within nn.decoding, against that list", found["decoding"], 1.25)
     print(f"  a hand-written scan against that list: {found['by hand']:.3f} x")
     temporary = memory.temp_size_in_bytes
     print(f"  temporaries: {temporary / 2**20:.1f} MiB, for a cache of {cache_bytes >> 20} MiB")

@@ -21,7 +21,16 @@ from objmod.nn.checks import (
     mismatch,
 )
 from objmod.nn.meshes import gathered, out_sharding, spec_of
-from objmod.nn.parameters import cast, check_dtype, floating, held, project, widened
+from objmod.nn.parameters import (
+    LECUN_NORMAL_ROWS,
+    cast,
+    check_dtype,
+    floating,
+    held,
+    initialized,
+    project,
+    widened,
+)
 
 
 class Embedding(om.Module):
@@ -52,12 +61,12 @@ class Embedding(om.Module):
         padding_idx: int | None = None,
         *,
         dtype: DTypeLike = jnp.float32,
-        weight_init: Initializer = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2),
+        weight_init: Initializer = LECUN_NORMAL_ROWS,
         key: KeySource,
     ):
         check_sizes(self, num_embeddings=num_embeddings, embedding_dim=embedding_dim)
         check_dtype(self, dtype)
-        weight = weight_init(drawn(key), (num_embeddings, embedding_dim), dtype)
+        weight = initialized(weight_init, drawn(key), (num_embeddings, embedding_dim), dtype)
         if padding_idx is not None:
             if not is_integer(padding_idx) or not -num_embeddings <= padding_idx < num_embeddings:
                 expected = f"padding_idx to be one of its {num_embeddings} ids"
