@@ -9,8 +9,8 @@ from typing import Any
 
 from objmod.core.base.errors import BadTypeError, BadValueError, StructureError
 from objmod.core.base.node import Node
-from objmod.core.graphs.filters import Filter, first_matches
-from objmod.core.graphs.graph import Keep, flatten_loose, flatten_unchecked
+from objmod.core.graphs.filters import Filter, first_matches, warn_of_unused_globs
+from objmod.core.graphs.graph import Flat, Keep, flatten_loose, flatten_unchecked
 from objmod.core.scopes.slots import Slot, SlotId
 from objmod.core.trees.messages import describe
 from objmod.core.trees.tree import join, keyed_children, leaves_with_paths, open_container
@@ -101,6 +101,7 @@ class Placements:
         self._paths: dict[SlotId, str] = {}
         self._mapped: dict[int, SlotId] = {}  # for a module's id, one mapped slot at or below it
         self._convert = convert
+        self._filtered: dict[int, tuple[Axes, list[Flat]]] = {}  # one may cover several parts
         unmapped: dict[int, str] = {}
         for given, part, path in [found for each in parts for found in _covered(*each)]:
             if isinstance(given, Axes) or convert(given) is not None:
@@ -111,12 +112,16 @@ class Placements:
                 unmapped |= dict.fromkeys(map(id, flat.kept), path)
         for module in unmapped.keys() & self._mapped.keys():
             raise self._conflict(self._mapped[module], None, unmapped[module])
+        for axes, flats in self._filtered.values():
+            warn_of_unused_globs(tuple(filter for filter, _ in axes.rules), *flats)
+        self._filtered.clear()  # the flats may hold tracers
 
     def _add(self, given: Any, part: Any, path: str, keep: Keep) -> None:
         flat = flatten_unchecked(part, keep)
         placements = [given] * len(flat.arrays)
         if isinstance(given, Axes):
             chosen = first_matches([filter for filter, _ in given.rules], flat)
+            self._filtered.setdefault(id(given), (given, []))[1].append(flat)
             choices = [choice for _, choice in given.rules]
             placements = [self._convert(choices[position]) for position in chosen]
         if any(placement is not None for placement in placements):

@@ -22,6 +22,7 @@ class Change(NamedTuple):
 
 def changes(scope: Scope) -> list[Change]:
     """Each field that is no longer as it was when its module was first touched."""
+    scope.catch_up()
     found = [*_changes(scope)]
     if live_views:
         _check_views(scope, found)

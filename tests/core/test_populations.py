@@ -38,8 +38,8 @@ def test_a_stack_is_what_a_map_builds_and_gives_its_members_back():
     population = om.stack(members)
     assert_same(population, om.filter_vmap(member)(keys(3)))
     assert_same(om.take(population, 1), members[1])
-    om.put(population, 0, members[2])
-    assert_same(population, om.stack([members[2], members[1], members[2]]))
+    om.put(population, 0, dict(reversed(members[2].items())))
+    assert_same(population, om.stack([members[2], members[1], dict(reversed(members[2].items()))]))
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit])
@@ -97,7 +97,9 @@ def test_a_traced_index_out_of_range_reaches_no_member(index):
     assert_same(population, om.stack(cells()))
 
 
-@pytest.mark.parametrize("index", [True, 1.0, np.array([True, False, True]), None, "0"], ids=str)
+@pytest.mark.parametrize(
+    "index", [True, 1.0, np.array([True, False, True]), None, "0", (0, 1)], ids=str
+)
 def test_an_index_is_made_of_integers(index):
     with refused(TypeError, "an integer"):
         om.take(om.stack(cells()), index)

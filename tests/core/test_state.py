@@ -26,6 +26,15 @@ def test_split_without_filters_takes_everything():
     assert state == {"w": 2, "calls": 0}
 
 
+def test_a_glob_that_matches_nothing_warns():
+    counters = Counter([1, 2])
+    with pytest.warns(UserWarning, match="'wieght' matches nothing"):
+        om.split(counters, "wieght", ...)
+    with pytest.warns(UserWarning, match="'cals' matches nothing"):
+        om.filter_vmap(lambda counter: counter.w, om.Axes({"cals": None, ...: 0}))(counters)
+    om.filter_vmap(lambda *_: None, om.Axes({"calls": None, ...: 0}))(counters, Gain([1, 2]))
+
+
 def test_split_raises_for_an_unmatched_array():
     with refused(om.ObjmodError, "left.calls", "Buffer", "`...`"):
         om.split(Pair(Counter()), om.Param)

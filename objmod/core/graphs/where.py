@@ -1,6 +1,5 @@
 """A `where` selects modules and records by path or class, as a filter selects arrays."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from types import EllipsisType, UnionType
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 from objmod.core.base.errors import BadTypeError
 from objmod.core.base.kinds import is_kind
 from objmod.core.base.node import Node
-from objmod.core.base.origins import caller
+from objmod.core.base.origins import warn_caller
 from objmod.core.graphs.filters import All, Not
 from objmod.core.graphs.layout import Layout
 from objmod.core.trees.messages import describe, nothing_matched
@@ -69,5 +68,4 @@ def warn_of_unused_globs(
         if not any(fnmatchcase(path, glob) for path in modules) and not _matches(
             glob, records, None
         ):
-            message = str(nothing_matched(what, glob, [*records, *filter(None, modules)]))
-            warnings.warn_explicit(message, UserWarning, *caller())
+            warn_caller(str(nothing_matched(what, glob, [*records, *filter(None, modules)])))

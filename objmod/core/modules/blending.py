@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Inexact
 
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.kinds import is_inexact
-from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.filters import Filter, matching, warn_of_unused_globs
 from objmod.core.graphs.graph import survey
 from objmod.core.modules.state import arrays_to_write, placed_like
 from objmod.core.trees.messages import describe, nothing_matched
@@ -44,9 +44,10 @@ def blend(target: Any, online: Any, rate: float | Float[Array, ""], filter: Filt
     flat = survey(target)
     given = arrays_to_write(flat, [online], "om.blend")
     floating = [i for i in flat.layout.order if i in given and is_inexact(flat.arrays[i])]
-    moved = sorted({*floating} & {*select(filter, flat)})
+    moved = sorted({*floating} & {*matching(filter, flat)})
     if not moved and filter is not ...:
         raise nothing_matched("om.blend", filter, [*flat.by_path(floating)])
+    warn_of_unused_globs(filter, flat)
     for index in moved:
         _refuse_stalling(flat.arrays[index], rate, flat.layout.paths[index])
     flat.write(

@@ -26,9 +26,14 @@ def checked_index(index: Any, size: int, taker: str) -> Index:
     """`index` among `size` members, where a negative one counts from the end."""
     if isinstance(index, slice):
         return np.arange(size)[index]
+    if isinstance(index, tuple):  # NumPy would read it as one index for each of several axes
+        raise BadTypeError(
+            f"{taker} takes an integer or an array of integers as its index, not a tuple.\n"
+            "For several members pass a list. For several axes, index one at a time."
+        )
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(index))
     array = jnp.asarray(index) if is_traced else np.asarray(index)
-    if array.dtype.kind not in "iu" and type(index) is not int:
+    if array.dtype.kind not in "iu" and type(index) is not int and array.size:
         raise BadTypeError(
             f"{taker} takes an integer or an array of integers as its index, not "
             f"{describe(index)}.\nFor a mask, pass jnp.flatnonzero(mask, size=...)."

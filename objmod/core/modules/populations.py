@@ -13,13 +13,14 @@ from jaxtyping import Array, Int
 
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.node import MARKS
-from objmod.core.graphs.filters import Filter, select
+from objmod.core.graphs.filters import Filter, matching, warn_of_unused_globs
 from objmod.core.graphs.graph import Flat, survey
 from objmod.core.graphs.layout import ROOT
 from objmod.core.graphs.outlines import first_difference
 from objmod.core.modules.members import checked_index, members_of, with_members, without_repeats
 from objmod.core.modules.state import as_array, is_state, match_states, survey_to_copy
 from objmod.core.scopes.slots import storable
+from objmod.core.scopes.threads import undonated
 from objmod.core.trees.messages import abridge, describe, listing, nothing_matched, only_size
 from objmod.core.trees.tree import is_array, join
 
@@ -50,10 +51,11 @@ def stack(models: Iterable[T]) -> T:
     return stack_members([*models], "om.stack", may_repeat=True)
 
 
+@undonated()
 def stack_members(models: Sequence[Any], taker: str, *, may_repeat: bool) -> Any:
     if not models:
         raise BadValueError(f"{taker} was given no models. Pass at least one.")
-    first, *others = flats = [*map(survey_to_copy, models)]
+    first, *others = flats = [survey_to_copy(_in_order(x, models[0])) for x in models]
     for number, other in enumerate(others, 1):
         if difference := _difference(first, other, with_types=True):
             path, was, now = difference
@@ -64,6 +66,13 @@ def stack_members(models: Sequence[Any], taker: str, *, may_repeat: bool) -> Any
             )
     _refuse_sharing(flats, taker, may_repeat)
     return first.rebuild(map(_stacked, zip(*[flat.arrays for flat in flats], strict=True)))
+
+
+def _in_order(tree: Any, like: Any) -> Any:
+    """`tree` with its dicts in the order of `like`. Those inside modules stay, as code may loop."""
+    if type(tree) is type(like) is dict and tree.keys() == like.keys():
+        return {key: _in_order(tree[key], like[key]) for key in like}
+    return tree
 
 
 def _stacked(arrays: Sequence[Any]) -> Any:
@@ -137,6 +146,7 @@ def _size(flat: Flat, indices: Iterable[int], taker: str) -> int:
     return only_size(sizes, f"{taker} needs one number of members", fix)
 
 
+@undonated()
 def take(population: T, index: Indices) -> T:
     """A copy of one member of `population` or, for several indices, a population of those.
 
@@ -179,14 +189,15 @@ def put(population: Any, index: Indices, member: Any, filter: Filter = ...) -> N
         [5. 5. 3.]
     """
     flat = survey(population)
-    given, problems = _arrays_to_put(flat, member)
+    given, problems = _arrays_to_put(flat, _in_order(member, population))
     # A function in the filter sees the arrays of one member, as it would in `om.state(member)`.
     as_member = flat.with_arrays(given.get(i, array) for i, array in enumerate(flat.arrays))
-    written = [i for i in select(filter, as_member) if i in given]
+    written = [i for i in matching(filter, as_member) if i in given]
     if not written and not problems:
         if filter is ...:
             return
         raise nothing_matched("om.put", filter, [*flat.by_path(given)])
+    warn_of_unused_globs(filter, flat)
     size = _size(flat, written or flat.layout.order, "om.put")
     chosen = checked_index(index, size, "om.put")
     leading: dict[tuple[int, ...], str] = {}
@@ -195,7 +206,9 @@ def put(population: Any, index: Indices, member: Any, filter: Filter = ...) -> N
         one = jax.ShapeDtypeStruct(old.shape[1:], old.dtype)
         shapes = one.shape, (*np.shape(chosen), *one.shape)
         if flat.slots[i].is_loose:
-            problems.append(f"{path}: not inside a module, so it cannot be written in place")
+            problems.append(
+                f"{path}: not inside a module, so it cannot be written. {flat.how_to_hold(path)}"
+            )
         elif not is_array(new) or new.shape not in shapes or new.dtype != old.dtype:
             problems.append(f"{path}: a member has {describe(one)}, but was given {describe(new)}")
         else:

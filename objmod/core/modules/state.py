@@ -11,12 +11,13 @@ from jaxtyping import Array, Shaped
 
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.node import Node
-from objmod.core.graphs.filters import Filter, first_matches, select
+from objmod.core.graphs.filters import Filter, first_matches, select, warn_of_unused_globs
 from objmod.core.graphs.graph import Flat, GraphDef, survey, unflatten
 from objmod.core.graphs.layout import Layout
 from objmod.core.modules.fields import number_as_array
 from objmod.core.scopes import lost_updates
 from objmod.core.scopes.slots import storable
+from objmod.core.scopes.threads import undonated
 from objmod.core.trees.messages import abridge, describe, listing
 from objmod.core.trees.tree import array_types, is_array, leaves_of
 
@@ -58,6 +59,7 @@ def split(obj: Any, *filters: Filter) -> tuple[Any, ...]:
     if not filters:
         return flat.graph, flat.by_path(order)
     chosen = first_matches(filters, flat)
+    warn_of_unused_globs(filters, flat)
     groups = [[index for index in order if chosen[index] == n] for n in range(len(filters))]
     return flat.graph, *map(flat.by_path, groups)
 
@@ -68,9 +70,9 @@ def state(obj: Any, filter: Filter = ...) -> State:
     Args:
         obj: A module, or a pytree of modules and arrays.
         filter: Which arrays to take. A filter is a kind (`om.Param`), a module class (every array
-            in or below such a module), a glob over whole paths (`"encoder.*"`), a function `(path,
-            array) -> bool`, `...` for everything, a tuple of filters for any of them, `om.All` or
-            `om.Not`.
+            in or below such a module), a glob over the path of an array or of anything that holds
+            it (`"encoder"`, `"*.bias"`), a function `(path, array) -> bool`, `...` for everything,
+            a tuple of filters for any of them, `om.All` or `om.Not`.
 
     Examples:
         >>> model = nn.Linear(2, 3, key=jax.random.key(0))
@@ -175,7 +177,9 @@ def arrays_to_write(flat: Flat, sources: Sequence[Any], taker: str) -> dict[int,
         is_host_array = isinstance(value, np.ndarray)  # it goes straight to the devices of `old`
         new = found[index] = value if is_host_array else as_array(value, old, path)
         if flat.slots[index].is_loose:
-            problems.append(f"{path}: not inside a module, so it cannot be written in place")
+            problems.append(
+                f"{path}: not inside a module, so it cannot be written. {flat.how_to_hold(path)}"
+            )
         elif not is_array(new) or new.shape != old.shape:
             problems.append(f"{path}: has shape {old.shape}, but was given {describe(new)}")
     if problems:
@@ -217,6 +221,7 @@ def copy_array(array: Any) -> Any:
     return array if isinstance(array, jax.ShapeDtypeStruct) else jnp.copy(array)
 
 
+@undonated()
 def clone(obj: T) -> T:
     """An independent copy of `obj`, with the same sharing inside it.
 

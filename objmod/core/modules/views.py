@@ -19,7 +19,7 @@ from objmod.core.graphs.graph import add_field
 from objmod.core.jax_internals.traces import EAGER, current_trace, under_trace
 from objmod.core.modules.members import Index, members_of, with_members
 from objmod.core.modules.watched_containers import watched
-from objmod.core.scopes.scope import Scope, fields_of, here, local, write_all
+from objmod.core.scopes.scope import Scope, catch_up, fields_of, here, local, write_all
 from objmod.core.scopes.slots import storable
 from objmod.core.trees.messages import describe
 from objmod.core.trees.tree import Leaves, arrays_of, identical, is_array, map_leaves, with_arrays
@@ -97,8 +97,11 @@ class ViewFields(MutableMapping[str, Any], dict[str, Any]):  # pyright: ignore
                 stack.enter_context(under_trace(trace))
                 if jax.sharding.get_abstract_mesh() != mesh:
                     stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-            is_eager = scope is None and trace is EAGER
-            yield self.source._objmod_values if is_eager else fields_of(self.source)
+            if scope is None and trace is EAGER:
+                catch_up(self.source)
+                yield self.source._objmod_values  # jit would take `fields_of` for another thread
+            else:
+                yield fields_of(self.source)
 
     def _read(self, name: str, stacked: Any) -> Any:
         if name in self.source._objmod_opaque:

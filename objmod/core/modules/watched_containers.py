@@ -29,7 +29,7 @@ def _passing_on(method: Callable[..., Any]) -> Callable[..., Any]:
 def _watched_type(plain: type, edits: str) -> type:
     methods = {name: _passing_on(getattr(plain, name)) for name in edits.split()}
     methods["__reduce_ex__"] = lambda self, _: (plain, (plain(self),))
-    cls = type(plain.__name__, (plain,), {"_objmod_plain_type": plain, **methods})
+    cls = type(f"{plain.__name__}_in_a_block", (plain,), {"_objmod_plain_type": plain, **methods})
 
     def flatten(container: Any) -> tuple[Any, Any]:
         return [(jtu.GetAttrKey(""), plain(container))], None
