@@ -13,6 +13,7 @@ from tests.nn.helpers import normal
 X = normal(4, 2)
 
 
+@pytest.mark.full_run
 def test_the_manuals_recipe_fits_the_parameters_alone():
     net, ours, y = child(), child().eval(), normal(4, 2, seed=1)
     names = {"numpyro": numpyro, "dist": dist, "SVI": SVI, "Trace_ELBO": Trace_ELBO}

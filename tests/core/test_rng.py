@@ -80,6 +80,7 @@ def test_the_state_restores_the_stream():
     assert draws(other) == draws(om.clone(rng)) == draws(rng)
 
 
+@pytest.mark.full_run
 def test_streams_pass_jaxs_key_reuse_checker():
     def draw(rng):
         return jax.random.uniform(rng()) - jax.random.uniform(rng())

@@ -102,7 +102,7 @@ def test_repeated_calls_are_stacked_in_order_and_differentiable(run):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.full_run(but="True")
+@pytest.mark.full_run
 def test_a_first_step_that_makes_state_and_a_python_loop_give_the_same(reverse):
     def run(layer, xs):
         made = Runner({}, print)
@@ -322,6 +322,7 @@ def test_a_record_is_the_value_as_it_was_and_costs_nothing_otherwise():
     assert not om.filter_make_jaxpr(Runner(Scale(2.0), run))(X).eqns
 
 
+@pytest.mark.full_run
 def test_attention_records_its_weights():
     attention, x = nn.MultiheadAttention(4, 2, key=KEY), jax.random.normal(KEY, (1, 3, 4))
     options = {"is_causal": True, "key_mask": jnp.array([[False, True, True]])}
@@ -332,6 +333,7 @@ def test_attention_records_its_weights():
     assert_close(y, om.filter_jit(attention)(x, **options))
 
 
+@pytest.mark.full_run
 def test_a_neural_ode_records_its_stats():
     model = nn.NeuralODE(lambda y, t: -y)
     (_, stats), seen = om.capture(model, "stats")(X, stats=True)

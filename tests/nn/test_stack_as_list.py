@@ -99,7 +99,7 @@ def test_each_way_to_loop_does_what_it_would_on_a_list(loop, transform):
 
 
 @pytest.mark.parametrize("transform", [*TRANSFORMS][2:])
-@pytest.mark.full_run(but="scan")
+@pytest.mark.full_run
 def test_a_loop_works_under_each_transform(transform):
     (stack, blocks), run = both(), TRANSFORMS[transform](lists)
     for x in f32(1), f32(2):
@@ -107,6 +107,7 @@ def test_a_loop_works_under_each_transform(transform):
     assert_same(stack.blocks, om.stack(blocks))
 
 
+@pytest.mark.full_run
 def test_gradients_and_optimizers_reach_the_stack():
     stack, blocks = both()
     grads = om.filter_grad(breaks)(stack, f32(1))

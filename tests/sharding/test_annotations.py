@@ -105,6 +105,7 @@ def test_an_annotation_sticks_to_its_slot(mesh, route):
     assert_placed(model.weight, mesh, P("x", "y"))
 
 
+@pytest.mark.full_run
 def test_stacking_adds_leading_axes_and_indexing_takes_them_away(mesh):
     stack = nn.Stack(Dense, 2, key=key())
     ensemble = om.filter_vmap(lambda key: nn.Stack(Dense, 2, key=key))(keys(2))

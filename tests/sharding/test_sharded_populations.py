@@ -11,7 +11,7 @@ from tests.sharding.meshes import assert_placed, both_axis_types, make_mesh
 @both_axis_types
 @pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")], ids=["members", "features"])
 @pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit], ids=["eager", "jit"])
-@pytest.mark.full_run(but="jit-members-explicit")
+@pytest.mark.full_run
 def test_a_sharded_population_stays_in_its_place(axis_type, spec, transform):
     def exploit(population, index):
         best = om.take(population, 3)

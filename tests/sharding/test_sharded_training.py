@@ -80,7 +80,7 @@ def losses_on_one_device():
 
 @both_axis_types
 @pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.full_run(but="tensor parallel-explicit")
+@pytest.mark.full_run
 def test_losses_match_one_device_and_every_array_stays_in_its_place(plan, axis_type):
     sizes, rules = PLANS[plan]
     mesh = make_mesh(axis_type, **sizes)

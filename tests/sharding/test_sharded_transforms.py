@@ -100,6 +100,7 @@ def decay(model, x):
     return om.filter_odeint(lambda y, t: model(y), x, np.array([0.0, 1.0]))[1]
 
 
+@pytest.mark.full_run
 def test_a_solve_on_auto_axes():
     with jax.set_mesh(make_mesh(AxisType.Auto, x=8)):
         assert_close(om.filter_jit(decay)(Gain(-1), jax.device_put(X, P("x"))), X / np.e)

@@ -265,7 +265,7 @@ def test_the_first_step_must_give_the_same_y_as_the_others():
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("shared_grows", [False, True])
-@pytest.mark.full_run(but="True-True")
+@pytest.mark.full_run
 def test_layers_that_each_grow_alike_get_stacked_arrays(reverse, shared_grows):
     def step(h, layer, shared):
         if layer.right.value is None:  # a child that has no array until now

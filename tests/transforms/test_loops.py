@@ -41,6 +41,7 @@ def by_while_loop(step, init, count):
 each_loop = pytest.mark.parametrize("loop", [by_scan, by_fori_loop, by_while_loop])
 
 
+@pytest.mark.full_run
 def test_captured_dropout_gives_the_four_masks_of_a_python_loop_and_of_a_carry():
     captured, carried, eager = (nn.Dropout(0.5, key=key()) for _ in range(3))
     x = jnp.ones(32)

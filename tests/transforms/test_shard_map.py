@@ -131,7 +131,7 @@ def test_changes_of_structure_come_back(mesh, x):
     assert_close(given.right, -X)
 
 
-@pytest.mark.full_run(but="explicit")
+@pytest.mark.full_run
 def test_each_device_draws_what_that_lane_of_vmap_would(x):
     ours, theirs = om.Rng(key()), om.Rng(key())
     run = om.filter_jit(over_x(lambda _: draw(ours)))
@@ -335,7 +335,7 @@ def test_an_error_in_the_body_rolls_back(x):
         over_x(lambda x: model(x) + 1 / 0)(x)
 
 
-@pytest.mark.full_run(but="explicit")
+@pytest.mark.full_run
 def test_without_check_vma_only_streams_and_fully_sharded_state_may_be_written(mesh, x):
     rng, counter = om.Rng(key()), Counter()
     assert distinct(over_x(lambda _: draw(rng), check_vma=False)(x)) == 4

@@ -51,6 +51,7 @@ def test_replica_i_is_the_model_built_from_key_i_and_runs_like_it():
             assert_same(replica(stacked, index), single)
 
 
+@pytest.mark.full_run
 def test_four_replicas_with_two_outputs_on_one_shared_batch_of_five():
     replicas = om.filter_vmap(lambda key: nn.Linear(3, 2, key=key))(keys(4))
     ys = om.filter_vmap(lambda m, x: m(x), in_axes=(0, None))(replicas, jnp.ones((5, 3)))
@@ -229,13 +230,14 @@ def test_nested_maps_with_one_axis_name_draw_sixteen_keys():
 @pytest.mark.parametrize(
     ("outer", "inner", "expected"), [("split", "same", 2), ("same", "split", 3)]
 )
+@pytest.mark.full_run
 def test_each_of_two_nested_maps_has_its_own_rng_mode(outer, inner, expected):
     draw = om.filter_vmap(om.Rng(key()), axis_size=3, rng=inner)
     assert distinct(om.filter_vmap(draw, axis_size=2, rng=outer)()) == expected
 
 
 @each(MAIN)
-@pytest.mark.full_run(but="cond")
+@pytest.mark.full_run
 def test_lanes_draw_the_same_whichever_transform_is_inside_or_outside(run):
     def noise(outer, inner):
         noisy = Noisy()
@@ -331,6 +333,7 @@ def test_a_shared_batch_norm_with_an_axis_name():
         assert_close(norm.running_mean, [mean])
 
 
+@pytest.mark.full_run
 def test_a_shared_batch_norm_without_an_axis_name():
     norm = nn.BatchNorm(1)
     with refused(om.MutationError, "BatchNorm.running_", "axis_name", keeps=norm):
