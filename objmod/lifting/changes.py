@@ -1,6 +1,7 @@
 """What a function changed in the modules from outside, and refusing what a transform cannot do."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,12 @@ from objmod.core.base.node import NO_MARKS, Node
 from objmod.core.graphs.graph import add_field, flatten_loose
 from objmod.core.graphs.outlines import Difference, first_difference, locate
 from objmod.core.modules.views import address_of, as_view, live_views, uneven_error
-from objmod.core.scopes.scope import Overlay, Scope, refuse_escaped_fields
+from objmod.core.scopes.scope import Overlay, Scope, local, refuse_escaped_fields
 from objmod.core.trees.messages import describe
 from objmod.core.trees.tree import Leaves, identical, join
+
+# The scopes of branches, and of loops in which not even the first step may change a structure.
+rigid_scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
 
 
 class Change(NamedTuple):
@@ -86,6 +90,16 @@ def _reshaping(change: Change) -> Difference | None:
 def reshapings(scope: Scope) -> list[Change]:
     """The changes to the structure of a module from outside, or to the type of an array."""
     return [change for change in changes(scope) if _reshaping(change)]
+
+
+def may_reshape(module: Node) -> bool:
+    """Whether the loops and branches that are running would let `module` change its structure."""
+    scope = local.scope
+    while scope is not None and scope.is_outside(module):
+        if scope in rigid_scopes:
+            return False
+        scope = scope.parent
+    return as_view(module) is None
 
 
 def refuse_reshaping(

@@ -13,7 +13,7 @@ from objmod.core.graphs.graph import Flat
 from objmod.core.graphs.outlines import Difference, first_difference
 from objmod.core.jax_internals.array_types import retyped, varying_axes
 from objmod.core.trees.narrowing import refuse_wrapping
-from objmod.lifting.changes import refuse_reshaping
+from objmod.lifting.changes import refuse_reshaping, rigid_scopes
 from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
@@ -72,7 +72,9 @@ def _branch(transform: str, selector: Any, fns: Sequence[Any], operands: Any, op
 
     with refusing_rebinds([fns, operands], transform) as stages:
         for fn in fns:
-            stages.append(StagedCall.of(fn, operands, {}, conclude).stage())
+            call = StagedCall.of(fn, operands, {}, conclude)
+            rigid_scopes.add(call.scope)
+            stages.append(call.stage())
     result = functools.reduce(functools.partial(_agree, transform), map(_result_types, stages))
     stages[0].outcome.refuse_escaped_closures()
     linked = Linked(stages)

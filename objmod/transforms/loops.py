@@ -27,7 +27,7 @@ from objmod.core.trees.messages import as_tuple, describe
 from objmod.core.trees.narrowing import refuse_wrapping
 from objmod.core.trees.tree import is_array
 from objmod.lifting.carry import Carry
-from objmod.lifting.changes import refuse_reshaping
+from objmod.lifting.changes import refuse_reshaping, rigid_scopes
 from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall, atomically
 from objmod.lifting.programs import Environment, Linked, Program, once
@@ -333,11 +333,13 @@ def filter_while_loop(
     carry = Carry(init, "filter_while_loop")
 
     def test(call: LiftedCall, arrays: list[Any]) -> list[Any]:
+        rigid_scopes.add(call.scope)
         go = carry.call(call.scope, cond_fn, arrays)
         refuse_reshaping(call.scope, "filter_while_loop")
         return call.finish(_checked_predicate(go))
 
     def step(scope: Scope, value: Any, _: list[Any]) -> Any:
+        rigid_scopes.add(scope)
         value = body_fn(value)
         refuse_reshaping(scope, "filter_while_loop")
         return value, None
@@ -377,6 +379,7 @@ def _fori(
 
 def _fori_with_traced_bounds(bounds: Any, index_type: Any, body_fn: Any, init: Any) -> Any:
     def step(scope: Scope, value: Any, others: list[Any]) -> Any:
+        rigid_scopes.add(scope)
         value = body_fn(others[0], value)
         refuse_reshaping(scope, "filter_fori_loop with traced bounds")
         return value, None

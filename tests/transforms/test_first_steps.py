@@ -9,6 +9,7 @@ import pytest
 
 import objmod as om
 from objmod import nn
+from objmod.lifting.changes import may_reshape
 from tests.counting import compilations, equations
 from tests.models import (
     Box,
@@ -334,6 +335,21 @@ def test_the_blocks_of_a_stack_fill_their_own_empty_modules_and_no_shared_one():
     for stack in built, nn.Stack.of([Remembers(f32(2), box), Remembers(f32(2), box)]):
         with refused(om.StructureError, "Box.value", keeps=stack):
             stack(f32(1))
+
+
+def test_a_layer_can_ask_whether_it_may_make_state():
+    box, answers = Box(), []
+
+    def ask(*_):
+        answers.append((may_reshape(box), may_reshape(Box())))
+
+    om.filter_fori_loop(0, 2, ask, None)
+    assert {*answers} == {(True, True)}
+    answers.clear()
+    om.filter_while_loop(lambda _: False, lambda _: om.filter_fori_loop(0, 2, ask, None), None)
+    om.filter_jit(lambda n: om.filter_fori_loop(0, n, ask, None))(jnp.array(2))
+    om.filter_cond(True, ask, ask)
+    assert answers == [(False, True)] * 4
 
 
 def test_one_layer_cannot_be_kept():
