@@ -222,26 +222,25 @@ def flatten(root: Any, keep: Keep = None, *, allow_hidden: bool = False) -> Flat
 
 def _flatten_at_once(root: Any, keep: Keep) -> Flat:
     """With the arrays of one moment, although another thread may be writing to the modules."""
-    copies: dict[int, Fields] = {}
+    seen: list[Fields] = []
 
     def read(module: Node) -> Fields:
-        if id(module) not in copies:
-            copies[id(module)] = dict(fields_of(module))
-        return copies[id(module)]
+        seen.append(fields := dict(fields_of(module)))
+        return fields
 
     flat = flatten_unchecked(root, keep, read)
-    while current_trace() is EAGER:
-        modules, present = flat.modules, fields_at_once(flat.modules)
-        if identical(_values([*map(read, modules)]), _values(present)):
-            break
-        copies = dict(zip(map(id, modules), present, strict=True))
-        flat = flatten_unchecked(root, keep, read)
-        if len(copies) == len(modules):  # or else a new child was read at another moment
-            break
+    is_whole = identical(_values(seen), _values([*map(values_of, flat.modules)]))
+    while not is_whole and current_trace() is EAGER:
+        seen.clear()
+        modules = flat.modules
+        copies = dict(zip(map(id, modules), fields_at_once(modules), strict=True))
+        flat = flatten_unchecked(root, keep, lambda x, at=copies: at.get(id(x)) or read(x))
+        is_whole = not any(seen)  # or else a new child with fields was read at another moment
     return flat
 
 
 def _values(fields: Iterable[Fields]) -> list[Any]:
+    """No other thread runs meanwhile, since no Python code does."""
     return [*itertools.chain.from_iterable(map(dict.values, fields))]
 
 

@@ -20,7 +20,6 @@ from objmod.core.modules.declarations import CONVERTER, KIND, OPAQUE
 from objmod.core.scopes import shifts, stale
 from objmod.core.scopes.scope import (
     Hidden,
-    behind,
     catch_up,
     fields_of,
     local,
@@ -44,6 +43,7 @@ from objmod.core.trees.tree import (
     open_container,
 )
 
+_SIMPLE = ATOMS | {float}
 _NOTEWORTHY = frozenset({Hidden, list, dict})
 
 
@@ -182,7 +182,17 @@ def set_attribute(module: Node, name: str, value: Any) -> None:
 
 def assign(module: Node, name: str, value: Any) -> None:
     fields = writable_fields(module, name)
-    if behind and local.scope is None:
+    old = fields.get(name)
+    if MARKS not in fields and (type(old) in array_types or type(old) in _SIMPLE):
+        write_all([(module, name, _prepare(module, fields, name, value))])  # nothing can shift
+    else:
+        _assign_with_marks(module, fields, name, value)
+    if name in module._objmod_settings or constructing.modules:
+        note_assignment(module, name)
+
+
+def _assign_with_marks(module: Node, fields: Fields, name: str, value: Any) -> None:
+    if local.scope is None:
         catch_up(module)
     marks = fields.get(MARKS, NO_MARKS)
     places = marks.places and {path for path in marks.places if path.partition(".")[0] == name}
@@ -192,16 +202,16 @@ def assign(module: Node, name: str, value: Any) -> None:
         return
     old, new = fields.get(name), _prepare(module, fields, name, value)
     writes, moves = [(module, name, new)], {}
-    is_array_over_array = type(old) in array_types and type(new) in array_types
     if places:
         writes.append((module, MARKS, dataclasses.replace(marks, places=marks.places - places)))
-    elif not is_array_over_array and shifts.may_shift(module, fields, name):
+    elif not array_types.issuperset((type(old), type(new))) and shifts.may_shift(
+        module, fields, name
+    ):
         more, moves = shifts.shift(module, name, old, new, fields_of)
         writes += more
     write_all(writes)
     if moves and local.scope is None:
         shifts.tell_followers(module, name, moves)
-    note_assignment(module, name)
 
 
 def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
@@ -222,13 +232,13 @@ def _prepare(module: Node, fields: Fields, name: str, value: Any) -> Any:
     has_kind = rule.has_kind or fields.get(MARKS, NO_MARKS).kind is not None
     if has_kind and isinstance(value, numbers.Complex | np.bool_):
         return number_as_array(value, fields.get(name), path)
-    if type(value) is not float and type(value) not in ATOMS:
+    if type(value) not in _SIMPLE:
         refuse_unstorable(value, path)
     if rule.is_unlike(value):
         value = _numbers_over_arrays(value, fields.get(name), path)
         if id(module) not in constructing.modules:  # `__post_init__` may yet convert a number
             untrained.refuse_numbers(module, name, value)
-    if type(value) is float or type(value) in ATOMS:
+    if type(value) in _SIMPLE:
         return value
     return map_leaves(lambda x: storable(x) if is_array(x) else untrained.checked(x, path), value)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from objmod.core.base.node import Fields, Node, set_settings
 from objmod.core.scopes.scope import fields_of, local
-from objmod.core.trees.tree import array_types, leaves_with_paths
+from objmod.core.trees.tree import array_types, leaves_with_paths, open_container
 
 _NUMBERS = float, int, complex, np.number, np.bool_
 _MODES = "training", "inference"  # ours, and that of Equinox's layers
@@ -42,10 +42,12 @@ def is_number(value: Any) -> bool:
 def _numbers_in(module: Node, name: str, value: Any) -> dict[str, Any]:
     if type(value) in array_types or name in module._objmod_opaque or name == "training":
         return {}
+    if open_container(value) is None:
+        return {name: value} if is_number(value) else {}
     return {
         path: leaf
         for path, leaf in leaves_with_paths(value, name)
-        if is_number(leaf) and (path == name or path.rpartition(".")[2] not in _MODES)
+        if is_number(leaf) and path.rpartition(".")[2] not in _MODES
     }
 
 
@@ -53,7 +55,9 @@ def note_settings(module: Node, names: Iterable[str]) -> None:
     """Take the numbers that these fields now hold for settings."""
     fields, settings = module._objmod_values, dict(module._objmod_settings)
     for name in names:
-        if numbers := _numbers_in(module, name, fields[name]):
+        if type(value := fields[name]) not in array_types and (
+            numbers := _numbers_in(module, name, value)
+        ):
             settings[name] = {path: repr(number) for path, number in numbers.items()}
     if settings:
         set_settings(module, settings)
