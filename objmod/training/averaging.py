@@ -1,6 +1,7 @@
 """A moving average of a model's parameters."""
 
 import math
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -11,13 +12,15 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from objmod.core.base.errors import BadValueError
 from objmod.core.base.kinds import Param, is_inexact
+from objmod.core.base.node import Fields
 from objmod.core.graphs.filters import Filter, matching, warn_of_unused_globs
 from objmod.core.graphs.graph import Flat, survey
 from objmod.core.modules.fields import buffer
 from objmod.core.modules.state import State, clone, update
 from objmod.core.scopes.scope import write_all
 from objmod.core.trees.messages import abridge, describe, nothing_matched
-from objmod.training.following import Follower, moves_of, note_left_out, trail_of
+from objmod.training.following import Follower, moves_of, trail_of
+from objmod.training.older_files import note_left_out
 
 T = TypeVar("T")
 
@@ -52,6 +55,10 @@ class MovingAverage(Follower):
     decay: float | Float[Array, "*replicas"] = buffer()
     wrt: Any
 
+    @staticmethod
+    def _objmod_paths(fields: Fields) -> Collection[str]:
+        return fields["average"].keys()
+
     def __init__(self, model: Any, decay: float | Float[Array, ""] = 0.999, wrt: Filter = Param):
         if np.ndim(decay):
             raise BadValueError(
@@ -69,7 +76,7 @@ class MovingAverage(Follower):
         self.step = jnp.zeros((), jnp.int32)
         self.wrt = wrt
         note_left_out(self, flat, wrt, chosen)
-        trail_of(self).learn(model, flat, chosen)
+        trail_of(self).learn(flat, chosen)
 
     if not TYPE_CHECKING:  # with this in sight, type checkers would accept a misspelt field
 
@@ -139,7 +146,7 @@ class MovingAverage(Follower):
                 f"The model has changed since this average was made. New: {abridge(new)}. "
                 f"Gone, moved or reshaped: {abridge(gone)}.\nMake a new om.MovingAverage(model)."
             )
-        trail_of(self).learn(model, flat, average)
+        trail_of(self).learn(flat, average)
         return {path: arrays[path] for path in average}
 
 

@@ -3,27 +3,25 @@
 Paths alone cannot tell that layers have changed places, or that an array sat out some steps. So an
 optimizer has a *trail*: weak references to the model that it was last used with. What the trail
 shows is put in a static field whenever the optimizer is looked at from outside a transform. That
-makes a jitted step trace again, and goes with copies, which have no trail until their first step.
+makes a jitted step trace again, and goes with copies. A copy that is made along with one model that
+fits begins with a trail to it. Any other has none until a step runs its Python.
 """
 
 import functools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from objmod.core.base.kinds import Frozen, Kind, default_kind
-from objmod.core.base.node import MARKS, NO_MARKS, Node, open_fields
+from objmod.core.base.node import MARKS, NO_MARKS, Fields, Node, open_fields
 from objmod.core.base.pickling import pickled_as
-from objmod.core.graphs.filters import Filter, matching
-from objmod.core.graphs.graph import Flat, flatten_loose
-from objmod.core.graphs.layout import ROOT
-from objmod.core.graphs.outlines import leaves_by_path
+from objmod.core.graphs.graph import Flat
+from objmod.core.graphs.layout import ROOT, Layout, Structure, layout_for
 from objmod.core.graphs.running import source_of
 from objmod.core.jax_internals.traces import EAGER
 from objmod.core.modules.fields import field
 from objmod.core.modules.module import Module
 from objmod.core.scopes import shifts
-from objmod.core.scopes.scope import catch_up, look_after
+from objmod.core.scopes.scope import catch_up, freeze_listeners, look_after
 from objmod.core.scopes.shifts import Moves
 from objmod.core.trees.tree import join, leaves_of, leaves_with_paths
 
@@ -42,51 +40,61 @@ class Trail:
         self.frozen_at: dict[str, Any] = {}
         self.seen_idle: set[str] = set()  # by a step's Python, even if only inside a transform
         self.is_watched = False
+        self.copied_with: Any = None  # a structure, and weak references to its modules
         self._roots: list[tuple[str, weakref.ref[Node]]] = []
         self._links: list[tuple[weakref.ref[Node], str, list[int]]] = []
         self._lenders: list[weakref.ref[Node]] = []  # which hold some of the arrays in containers
         self._has_shifted = False
 
-    def learn(self, model: Any, flat: Flat, paths: Iterable[str]) -> None:
-        """Take the arrays of `model` to be at home at these paths."""
-        modules, layout = [*map(source_of, flat.modules)], flat.layout
-        if any(module._objmod_home.trace() is not EAGER for module in modules):
-            return  # they last only as long as a transform
-        owners = {path: layout.owners[layout.index_of[path]] for path in paths}
-        self.places = {
-            path: _Place(weakref.ref(modules[node]), inner)
-            for path, (node, inner) in owners.items()
-            if node != ROOT
-        }
-        held = {
-            (node, x.partition(".")[0]) for node, x in owners.values() if node != ROOT and "." in x
-        }
+    def learn(self, flat: Flat, paths: Iterable[str]) -> None:
+        """Take the arrays of a model to be at home at these paths."""
+        modules = [*map(source_of, flat.modules)]
+        if all(module._objmod_home.trace() is EAGER for module in modules):  # or they soon die
+            self._learn(flat.layout, modules, ROOT, {x: flat.layout.index_of[x] for x in paths})
+
+    def find_model(self, paths: Collection[str]) -> None:
+        """Learn the one module with these paths, among those that the follower was copied with."""
+        structure, references = self.copied_with
+        layout, modules = layout_for(structure), [alive() for alive in references]
+        found = [
+            (node, {path: layout.index_of[join(prefix, path)] for path in paths})
+            for node, prefix in layout.module_paths.items()
+            if all(join(prefix, path) in layout.index_of for path in paths)
+        ]
+        if len(found) == 1 and modules[found[0][0]] is not None:
+            self._learn(layout, modules, *found[0])
+
+    def _learn(
+        self, layout: Layout, modules: list[Any], root: int, indices: dict[str, int]
+    ) -> None:
+        alive = {node: weakref.ref(x) for node, x in enumerate(modules) if x is not None}
+        owners = {path: layout.owners[index] for path, index in indices.items()}
+        self.places = {p: _Place(alive[n], inner) for p, (n, inner) in owners.items() if n in alive}
+        held = {(n, x.partition(".")[0]) for n, x in owners.values() if n in alive and "." in x}
         for node, name in held:
             shifts.follow(modules[node], name, self)
-        self._lenders = [
-            weakref.ref(modules[n]) for n, _ in held if not isinstance(modules[n], Follower)
-        ]
-        self._roots = [
-            (path, weakref.ref(source_of(leaf)))
-            for path, _, leaf in leaves_by_path(flatten_loose(model))
-            if isinstance(leaf, Node)
-        ]
-        self._links = [
-            (weakref.ref(module), name, ids)
-            for module in modules
-            for name, value in open_fields(module, module._objmod_values).items()
-            if (ids := _ids_of_modules(value))
-        ]
+        self._lenders = [alive[node] for node, _ in held if not isinstance(modules[node], Follower)]
+        links: dict[tuple[int, str], list[int]] = {}
+        for node in alive:
+            for path, child, is_array, _ in layout.members[node]:
+                if not is_array:
+                    links.setdefault((node, path.partition(".")[0]), []).append(id(modules[child]))
+        self._links = [(alive[node], name, ids) for (node, name), ids in links.items()]
+        tops = [(x.path, x.target) for x in layout.members[ROOT] if not x.is_array]
+        self._roots = [(path, alive[n]) for path, n in (tops if root == ROOT else [("", root)])]
         self._has_shifted = False
 
     def note_moves(self, module: Node, moves: Moves) -> None:
-        for path, place in self.places.items():
-            if place.module() is module and place.path in moves:
-                self.places[path] = place._replace(path=moves[place.path or ""])
-                self._has_shifted = True
-        for follower, trail in trails():
-            if trail is self:  # at once, since a warm call does not look at the follower
-                _note_moves(follower)
+        moved = {
+            path: _Place(alive, moves[inner])
+            for path, (alive, inner) in self.places.items()
+            if alive() is module and inner is not None and inner in moves
+        }
+        self.places |= moved
+        self._has_shifted |= bool(moved)
+        for alive, trail in [*_trails.values()] if moved else ():
+            if trail is self and (follower := alive()) is not None:
+                _note_moves(follower)  # at once, since a warm call does not look at it
 
     def moves_in(self, flat: Flat) -> Moves:
         nodes = flat.layout.module_paths.items()
@@ -98,7 +106,7 @@ class Trail:
             if (module := alive()) is not None:
                 catch_up(module)
         if not self._has_shifted and all(
-            (module := alive()) is None or _ids_of_modules(module._objmod_values[name]) == ids
+            (module := alive()) is None or _ids_of_modules(module._objmod_values.get(name)) == ids
             for alive, name, ids in self._links
         ):
             return {}
@@ -134,7 +142,7 @@ def _ids_of_modules(value: Any) -> list[int]:
     return [id(leaf) for leaf in leaves_of(value) if isinstance(leaf, Node)]
 
 
-_trails: dict[int, tuple[weakref.ref[Node], Trail]] = {}  # by the id of each follower
+_trails: dict[int, tuple[weakref.ref[Any], Trail]] = {}  # by the id of each follower
 
 
 @pickled_as("Follower")
@@ -143,21 +151,38 @@ class Follower(Module):
 
     # Each path whose array has moved, with its new one.
     _moves: Any = field(default=None, init=False, repr=False)
-    # The paths that earlier releases also kept state for, which their checkpoints hold.
+    # See `older_files.py`.
     _left_out: Any = field(default=None, init=False, repr=False)
+
+    @staticmethod
+    def _objmod_paths(fields: Fields) -> Collection[str]:
+        """The paths that a follower with these fields keeps something for."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _objmod_watch(follower: Any, trail: Trail) -> None:
+        """Called when the trail is new, and when arrays may have been frozen or unfrozen."""
+
+    @staticmethod
+    def _objmod_when_copied(follower: Any, structure: Structure, modules: Sequence[Node]) -> None:
+        if follower._objmod_home.trace() is EAGER and len(modules) > 1:
+            trail_of(follower).copied_with = structure, [*map(weakref.ref, modules)]
 
 
 def trail_of(follower: Follower) -> Trail:
-    real = source_of(follower)  # a mapped argument is a stand-in that lasts for one call
+    real: Any = source_of(follower)  # a mapped argument is a stand-in that lasts for one call
     if id(real) not in _trails:
         _trails[id(real)] = weakref.ref(real, functools.partial(_trails.pop, id(real))), Trail()
         look_after(real, _note_moves)
-    return _trails[id(real)][1]
-
-
-def trails() -> list[tuple[Node, Trail]]:
-    pairs = [(alive(), trail) for alive, trail in [*_trails.values()]]
-    return [(follower, trail) for follower, trail in pairs if follower is not None]
+    _, trail = _trails[id(real)]
+    if trail.copied_with is not None:  # only now, since most copies are never used for a step
+        fields = real._objmod_values
+        is_whole = MARKS not in fields or not fields[MARKS].places  # and holds no axes or labels
+        if is_whole and fields["_moves"] is None:
+            trail.find_model(real._objmod_paths(fields))
+            real._objmod_watch(real, trail)
+        trail.copied_with = None
+    return trail
 
 
 def _note_moves(follower: Any) -> None:
@@ -167,31 +192,30 @@ def _note_moves(follower: Any) -> None:
         fields["_moves"] = moves
 
 
+def _after_freezing() -> None:
+    for alive, _ in [*_trails.values()]:
+        if (follower := alive()) is not None and (trail := trail_of(follower)).places:
+            follower._objmod_watch(follower, trail)
+
+
+def _after_tying(module: Node, name: str) -> None:
+    """The array at `module.name` was replaced by the tie of another."""
+    for _, trail in [*_trails.values()]:
+        trail.note_moves(module, {name: None})
+
+
+freeze_listeners.append(_after_freezing)
+shifts.tie_listeners.append(_after_tying)
+
+
 def moves_of(follower: Follower, flat: Flat) -> Moves:
     """Where the arrays of `flat` have gone since the follower last used them."""
     trail = trail_of(follower)
     return trail.moves_in(flat) if trail.places else dict(follower._moves or ())
 
 
-class _ByDeclaration(Flat):
-    """The kinds of earlier releases, in which no annotation or NNX variable made a buffer."""
-
-    def kind(self, index: int) -> type[Kind]:
-        declared = next(iter(self.layout.declared[index])) or default_kind(self.arrays[index])
-        return Frozen if index in self.layout.frozen else declared
-
-
-def note_left_out(follower: Follower, flat: Flat, wrt: Filter, kept: Iterable[str]) -> None:
-    earlier = matching(wrt, _ByDeclaration(flat.graph, flat.arrays, flat.modules, flat.kept))
-    paths = flat.by_path(earlier).keys() - kept | {*(follower._left_out or ())}
-    follower._left_out = tuple(sorted(paths)) or None
-
-
 def is_passed_over(name: str, flat: Flat) -> bool:
-    """Whether a checkpoint's entry, for which `flat` has no array, is state that is not needed.
-
-    That is an optimizer's or an average's entry for an array that an earlier release trained.
-    """
+    """Whether a checkpoint's entry, for which `flat` has no array, is for a path left out."""
     return any(
         name.startswith(prefix and f"{prefix}.") and name.endswith(f".{path}")
         for node, module in enumerate(flat.modules)

@@ -78,6 +78,18 @@ class Group(NamedTuple):
             parameters_of(self.optax_state(state), self.paths)
         )
 
+    def misfits(self, state: State, params: State) -> list[str]:
+        """The parameters that were resized: their moments all have another shape of that rank."""
+        shapes: dict[str, set[tuple[int, ...]]] = {}
+        for keys, path in parameters_of(self.optax_state(state), self.paths).items():
+            shapes.setdefault(path, set()).add(state[self.prefix + name_of(keys)].shape)
+        return [
+            path
+            for path, (shape, *others) in shapes.items()
+            if path in params and not others
+            if len(shape) == params[path].ndim and shape != params[path].shape
+        ]
+
     def renamed(self, state: State, names: Mapping[str, str | None]) -> tuple["Group", State]:
         """The group and its entries with a new path for each parameter, or without it."""
         opt_state = self.optax_state(state)

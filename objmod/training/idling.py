@@ -14,8 +14,8 @@ import jax.core
 import numpy as np
 
 from objmod.core.base.node import Node
-from objmod.core.scopes.scope import freeze_listeners, look_after
-from objmod.training.following import Trail, trails
+from objmod.core.scopes.scope import look_after
+from objmod.training.following import Trail
 from objmod.training.groups import Group
 from objmod.training.optax_states import counted_parameters
 
@@ -74,12 +74,3 @@ def _note_steps(optimizer: Node, trail: Trail) -> None:
         if late and all(path in state for group in groups for path in group.entries()):
             fields["_sat_out"] |= as_bits(late & counted(groups, state), groups)
             trail.frozen_at = {p: then for p, then in trail.frozen_at.items() if p not in late}
-
-
-def _after_freezing() -> None:
-    for follower, trail in trails():
-        if "_sat_out" in follower._objmod_values:
-            watch_frozen(follower, trail)
-
-
-freeze_listeners.append(_after_freezing)

@@ -25,12 +25,13 @@ from objmod.core.scopes.slots import slot_writes, storable
 from objmod.core.trees.messages import abridge, describe, listing, no_parameters
 from objmod.core.trees.storable import refuse_unstorable
 from objmod.lifting.lift import atomically
-from objmod.training.following import Follower, moves_of, note_left_out, trail_of
+from objmod.training.following import Follower, moves_of, trail_of
 from objmod.training.gradients import extra_for, gradients_for, is_function
 from objmod.training.groups import Group, check_entries, check_transformation, digest, new_group
 from objmod.training.hyperparameters import Lent, is_setting, settings_in, settle
 from objmod.training.idling import as_bits, as_paths, counted, watch_frozen
 from objmod.training.masks import trainable
+from objmod.training.older_files import note_left_out
 from objmod.training.optax_states import nodes_of
 
 # The optimizers that a constructor made, by their id and that of the `update` they were given.
@@ -72,6 +73,12 @@ class Optimizer(Follower):
     # Optimizers that `add` would start by different code must not share a trace.
     _init_digest: str = field(default="", init=False, repr=False)
 
+    _objmod_watch = staticmethod(watch_frozen)
+
+    @staticmethod
+    def _objmod_paths(fields: Fields) -> set[str]:
+        return {path for group in fields["_groups"] for path in group.paths}
+
     def __init__(self, model: Any, tx: Any, wrt: Filter = Param):
         check_transformation(tx, "om.Optimizer", "model")
         flat = survey(model)
@@ -85,7 +92,7 @@ class Optimizer(Follower):
         self.wrt, self._init_digest = wrt, digest(tx.init)
         self._groups, self.state, self._sat_out = (group,), state, 0
         note_left_out(self, flat, wrt, params)
-        self._learn(model, flat)
+        self._learn(flat)
         _originals[id(self), id(group.update)] = self
 
     def update(self, model: Any, grads: Any, **extra: Any) -> None:
@@ -120,6 +127,7 @@ class Optimizer(Follower):
         for group in groups:
             params = {path: flat.arrays[layout.index_of[path]] for path in group.paths}
             moved = [path for path in params if path in active and trainer[path] == group.number]
+            _refuse_reshaped(group.misfits(before, params))
             opt_state = group.optax_state(before)
             private = nodes_of(opt_state, optax.contrib.DifferentiallyPrivateAggregateState)
             gradient = gradients_for(grads, params, moved, layout, per_example=bool(private))
@@ -128,17 +136,17 @@ class Optimizer(Follower):
             }
             idle = params.keys() - moved
             group, entries, new = group.step(before, params, gradient, idle, options)
-            _refuse_reshaped(params, new)
+            _refuse_reshaped(_reshaped(params, new))
             stepped |= {active[path]: _placed_like(new[path], params[path]) for path in moved}
             state |= entries
             groups_after.append(group)
-        _refuse_reshaped(before, state)
+        _refuse_reshaped(_reshaped(before, state))
         # One write, so that neither Ctrl-C nor another thread finds half a step.
         writes = slot_writes((flat.slots[index], array) for index, array in stepped.items())
         state = {path: storable(array) for path, array in state.items()}
         new_fields = {"step": self.step + 1, "_groups": tuple(groups_after), "state": state}
         refuse_unstorable(new_fields, "An optimizer")
-        self._learn(model, flat)
+        self._learn(flat)
         write_all(writes + [(self, name, value) for name, value in new_fields.items()])
         trail_of(self).seen_idle |= trainer.keys() - active
 
@@ -166,10 +174,13 @@ class Optimizer(Follower):
         if tx is not None:
             check_transformation(tx, "optimizer.add", "model, wrt")
         flat = survey(model)
+        before = self._checked_state(self._groups)
         names = _present_paths(flat, trained_paths(self), moves_of(self, flat))
+        params = {old: flat.arrays[flat.layout.index_of[new]] for old, new in names.items() if new}
+        names |= {path: None for group in self._groups for path in group.misfits(before, params)}
         groups, state = [], {}
         for group in self._groups:
-            group, entries = group.renamed(self._checked_state(self._groups), names)
+            group, entries = group.renamed(before, names)
             groups.append(group)
             state |= entries
         late = {new for path in self._late() if (new := names.get(path))}
@@ -191,7 +202,7 @@ class Optimizer(Follower):
         atomically(write)
         trail = trail_of(self)
         trail.frozen_at, trail.seen_idle = {}, late - params.keys()
-        self._learn(model, flat, [path for group in groups for path in group.paths])
+        self._learn(flat, [path for group in groups for path in group.paths])
 
     def _new_group(self, params: State, tx: Any, state: State) -> tuple[Group, State]:
         groups = self._groups
@@ -311,9 +322,9 @@ class Optimizer(Follower):
                 "To train parts in turn, give each an optimizer of its own."
             )
 
-    def _learn(self, model: Any, flat: Flat, paths: Iterable[str] = ()) -> None:
+    def _learn(self, flat: Flat, paths: Iterable[str] = ()) -> None:
         trail = trail_of(self)
-        trail.learn(model, flat, paths or trained_paths(self))
+        trail.learn(flat, paths or trained_paths(self))
         watch_frozen(source_of(self), trail)
 
     def _checked_state(self, groups: Sequence[Group]) -> State:
@@ -350,7 +361,8 @@ def _present_paths(flat: Flat, known: set[str], moves: Moves) -> dict[str, str |
     for old in sorted(known, key=lambda path: (path not in moves, path)):
         path = moves.get(old, old)
         if path is not None and path not in layout.index_of:
-            path = f"{path}.value"  # it may have been tied
+            tie = layout.find(f"{path}.value")
+            path = None if tie is None else layout.paths[tie]
         names[old] = path if path in layout.index_of and path not in taken else None
         taken.add(path)
     return names
@@ -391,11 +403,16 @@ def _is_optional(module: Any, name: str) -> bool:
     return declared is not None and (declared.default is None or callable(declared.default_factory))
 
 
-def _refuse_reshaped(old: State, new: State) -> None:
-    if changed := [path for path in old if path in new and old[path].shape != new[path].shape]:
+def _reshaped(old: State, new: State) -> list[str]:
+    return [path for path in old if path in new and old[path].shape != new[path].shape]
+
+
+def _refuse_reshaped(changed: Sequence[str]) -> None:
+    if changed:
         raise BadValueError(
             f"A shape has changed since this optimizer was made: {abridge(changed)}.\n"
-            "Make a new om.Optimizer(model, tx). If the forward pass stored it, see om.record."
+            "Call optimizer.add(model, optimizer.wrt) to start it afresh, or make a new "
+            "om.Optimizer(model, tx).\nIf the forward pass stored it, see om.record."
         )
 
 

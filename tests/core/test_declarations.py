@@ -287,6 +287,12 @@ class Rates(typing.NamedTuple):
     name: str = "rates"
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rate: float
+
+
 FLOATS = [
     *[(x, lambda x: x) for x in (float, float | None, int | float, "float", typing.Final[float])],
     (float, om.Shared),
@@ -294,6 +300,7 @@ FLOATS = [
     (dict[str, float | str], lambda x: {"rate": x, "name": "a"}),
     ("typing.Sequence[tuple[int, float]] | None", lambda x: [(1, x)]),
     (Rates, Rates),
+    (Config, Config),
 ]
 
 

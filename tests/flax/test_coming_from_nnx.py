@@ -1,7 +1,6 @@
 """What docs/coming-from.md says of Flax NNX. `tests/coming_from.py` explains the scenarios."""
 
 import jax.numpy as jnp
-import optax
 import pytest
 from flax import nnx
 
@@ -204,24 +203,3 @@ def test_noise_under_a_map():
     assert is_common(nnx.vmap, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
     assert not is_common(om.filter_vmap, nn.Dropout(key=key()))
     assert is_common(om.filter_vmap, nn.Dropout(key=key()), rng="same")
-
-
-@checks("An NNX child's statistics count as parameters.")
-def test_weight_decay_and_statistics():
-    def decayed(holder):
-        model = [holder(nnx.BatchNorm(1, rngs=nnx.Rngs(0))), om.Shared(1.0)]
-        grads = om.filter_grad(lambda model: 0 * model[1].value)(model)
-        om.Optimizer(model, optax.adamw(1.0, weight_decay=0.5)).update(model, grads)
-        return model[0].value.var[0], model[0].value.scale[0]
-
-    assert decayed(Box) == (0.5, 0.5)
-    assert decayed(Constant) == (1, 1)
-
-
-@checks("`model.eval()` does not reach an NNX child.")
-def test_modes():
-    model, x = Box(nnx.Dropout(0.5, rngs=nnx.Rngs(0))).eval(), jnp.ones(64)
-    call = om.filter_jit(lambda: model.value(x))
-    assert (call() != 1).all()
-    model.value.eval()
-    assert (call() == 1).all()

@@ -59,9 +59,8 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_unfreezing_without_it_raises_although_every_trace_is_cached(call):
-    for _ in range(2):
-        model, optimizer = build(is_known=True)
-        om.unfreeze(model)
+    for copy in lambda run: run, lambda run: run, om.clone:
+        model, optimizer = copy(om.unfreeze(build(is_known=True)))
         call(model, optimizer), call(model, optimizer)
         call(om.freeze(model, "left"), optimizer)
         om.unfreeze(model)

@@ -79,12 +79,34 @@ def test_a_copy_knows_of_a_move():
     assert values(model) == [16, 8]
 
 
-def test_moments_follow_an_array_into_a_tie():
-    model, optimizer = trained(f32, step)
-    model.value = [om.Shared(model.value[0])] * 2
+def test_a_copy_follows_the_model_that_was_copied_with_it():
+    model, optimizer = om.clone(trained(Gain, JITTED))
+    model.value.insert(0, Gain(5))
+    optimizer.add(model, om.Param)
+    JITTED(model, optimizer, f32(0))
+    assert values(model) == [5, 8, 16]
+
+
+@pytest.mark.parametrize(("source", "expected"), [(0, 8), (1, 16)])
+def test_moments_follow_an_array_into_a_tie(source, expected):
+    model, optimizer = trained(Gain, JITTED)
+    first, second = model.value
+    first.w = second.w = om.Shared(model.value[source].w)
     optimizer.add(model, om.Param)
     step(model, optimizer, 0)
-    assert om.state(model) == {"value.0.value": 8}
+    assert om.state(model) == {"value.0.w.value": expected}
+
+
+def test_a_layer_of_another_shape_starts_afresh():
+    model = Pair(Gain([1]), Gain([2, 2]))
+    optimizer = om.Optimizer(model, MOMENTUM)
+    step(model, optimizer, 1)
+    model.right = Gain([3, 3, 3])
+    with refused(om.ObjmodError, "right.w", "optimizer.add", keeps=[model, optimizer]):
+        step(model, optimizer, 0)
+    optimizer.add(model, optimizer.wrt)
+    step(model, optimizer, 0)
+    assert (model.left.w, model.right.w.tolist()) == (4, [3, 3, 3])
 
 
 def test_an_optimizer_without_moments_takes_any_order():
@@ -131,12 +153,14 @@ def test_only_entries_that_an_earlier_release_kept_are_passed_over():
     run = {
         "default": om.Optimizer(agent, MOMENTUM),
         "glob": om.Optimizer(agent, MOMENTUM, "*.*"),
+        "not": om.Optimizer(Pair(Gain(), Gain()), MOMENTUM, om.Not("left")),
         "average": om.MovingAverage(agent),
     }
     for entries, expected in [
         ("default.state.0.trace", ["discount"]),
         ("glob.state.0.trace", ["net.calls", "target.w"]),
+        ("not.state.0.trace", ["left.w"]),
         ("average.average", ["discount"]),
     ]:
-        paths = [*om.state(agent), "typo"]
+        paths = [*om.state(agent), "left.w", "typo"]
         assert [p for p in paths if is_passed_over(f"{entries}.{p}", survey(run))] == expected

@@ -62,6 +62,8 @@ class Node:
     _objmod_rules: ClassVar[dict[str, Any]] = {}  # see `declarations.Rule`
     _objmod_opaque: ClassVar[frozenset[str]] = frozenset()
     _objmod_for_numbers: ClassVar[frozenset[str]] = frozenset()  # annotated so, and with no kind
+    # Called with a copy of such a module, and the structure and the modules that it is among.
+    _objmod_when_copied: ClassVar[Any] = None
     _objmod_is_shared_array: ClassVar[bool] = False  # true of `om.Shared`
 
 

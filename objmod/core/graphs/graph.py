@@ -76,7 +76,7 @@ class GraphDef:
 
     structure: Structure
     statics: tuple[Any, ...]
-    settings: Sequence[tuple[int, Settings]]  # of each node that has any
+    settings: Sequence[tuple[int, Settings]]  # of the nodes whose copies need more than fields
     _layout: Layout | None
     _hash: int
 
@@ -284,7 +284,7 @@ def flatten_unchecked(
             else:
                 skeletons = tuple([add_field(leaves, module, fields, name) for name in fields])
                 nodes.append(NodeDef(type(module), tuple(fields), skeletons))
-                if module._objmod_settings:
+                if module._objmod_settings or module._objmod_when_copied:
                     settings.append((link, module._objmod_settings))
         links.append(link)
     structure = Structure(root_skeleton, tuple(nodes), tuple(links))
@@ -323,9 +323,12 @@ def fill_new(
     graph: GraphDef, arrays: Iterable[Any], kept: Sequence[Node], modules: Sequence[Node]
 ) -> Any:
     """`fill` for modules that are all blank."""
+    root = fill(graph, arrays, kept, modules, map(values_of, modules))
     for node, settings in graph.settings:
-        set_settings(modules[node], settings)
-    return fill(graph, arrays, kept, modules, map(values_of, modules))
+        set_settings(module := modules[node], settings)
+        if module._objmod_when_copied:
+            module._objmod_when_copied(module, graph.structure, modules)
+    return root
 
 
 def fill(

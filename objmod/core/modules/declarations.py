@@ -12,11 +12,13 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jaxtyping
 import numpy as np
 
 from objmod.core.base.kinds import Buffer, Kind
+from objmod.core.base.node import Node
 from objmod.core.base.pickling import internal_names, pickled_as
 from objmod.core.scopes.settings import is_number
 from objmod.core.trees.tree import array_types, leaves_of
@@ -114,8 +116,10 @@ def _parts(annotation: Any) -> Sequence[Any]:
         return [*map(type, arguments)]
     if isinstance(origin, type) and issubclass(origin, _CONTAINERS):
         return arguments[-1:] if issubclass(origin, collections.abc.Mapping) else arguments
-    if isinstance(annotation, type):  # a `NamedTuple` or a `TypedDict` annotates its items
-        is_record = issubclass(annotation, tuple | dict)
+    if isinstance(annotation, type):  # a record annotates its items, but a layer is no container
+        if dataclasses.is_dataclass(annotation) and not issubclass(annotation, (Node, eqx.Module)):
+            return [field.type for field in dataclasses.fields(annotation)]
+        is_record = issubclass(annotation, tuple | dict)  # a `NamedTuple` or a `TypedDict`
         return [*get_annotations(annotation, **UNEVALUATED).values()] if is_record else ()
     if type(annotation).__name__ == "TypeAliasType":  # which Python 3.11 lacks
         with contextlib.suppress(NameError):

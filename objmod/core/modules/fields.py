@@ -187,6 +187,8 @@ def assign(module: Node, name: str, value: Any) -> None:
         write_all([(module, name, _prepare(module, fields, name, value))])  # nothing can shift
     else:
         _assign_with_marks(module, fields, name, value)
+    if isinstance(value, Node) and type(old) in array_types:
+        shifts.note_tie(module, name, old, value)
     if name in module._objmod_settings or constructing.modules:
         note_assignment(module, name)
 
@@ -202,11 +204,10 @@ def _assign_with_marks(module: Node, fields: Fields, name: str, value: Any) -> N
         return
     old, new = fields.get(name), _prepare(module, fields, name, value)
     writes, moves = [(module, name, new)], {}
+    is_array_over_array = type(old) in array_types and type(new) in array_types
     if places:
         writes.append((module, MARKS, dataclasses.replace(marks, places=marks.places - places)))
-    elif not array_types.issuperset((type(old), type(new))) and shifts.may_shift(
-        module, fields, name
-    ):
+    elif not is_array_over_array and shifts.may_shift(module, fields, name):
         more, moves = shifts.shift(module, name, old, new, fields_of)
         writes += more
     write_all(writes)

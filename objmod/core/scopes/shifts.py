@@ -32,6 +32,8 @@ class Follower(Protocol):
 
 # Who else wants to know when the arrays in a list or dict move, as an optimizer does.
 followers: dict[FieldId, weakref.WeakSet[Follower]] = {}
+# Each is told of a field whose array was replaced by an `om.Shared` of another array.
+tie_listeners: list[Callable[[Node, str], None]] = []
 
 
 def follow(module: Node, name: str, follower: Follower) -> None:
@@ -122,6 +124,12 @@ def may_fall_behind(module: Node) -> bool:
 def tell_followers(module: Node, name: str, moves: Moves) -> None:
     for follower in [*followers.get((id(module), name), ())] if moves else ():
         follower.note_moves(module, moves)
+
+
+def note_tie(module: Node, name: str, old: Any, new: Node) -> None:
+    if local.scope is None and _is_tie(new) and new._objmod_values.get("value") is not old:
+        for listener in tie_listeners:
+            listener(module, name)
 
 
 class _Loan(NamedTuple):
