@@ -145,6 +145,11 @@ def _ids_of_modules(value: Any) -> list[int]:
 _trails: dict[int, tuple[weakref.ref[Any], Trail]] = {}  # by the id of each follower
 
 
+def _when_copied(follower: Any, structure: Structure, modules: Sequence[Node]) -> None:
+    if follower._objmod_home.trace() is EAGER and len(modules) > 1:
+        trail_of(follower).copied_with = structure, [*map(weakref.ref, modules)]
+
+
 @pickled_as("Follower")
 class Follower(Module):
     """The base of the modules that keep something for each array of a model."""
@@ -154,19 +159,16 @@ class Follower(Module):
     # See `older_files.py`.
     _left_out: Any = field(default=None, init=False, repr=False)
 
+    _objmod_when_copied = staticmethod(_when_copied)
+
     @staticmethod
     def _objmod_paths(fields: Fields) -> Collection[str]:
         """The paths that a follower with these fields keeps something for."""
         raise NotImplementedError
 
     @staticmethod
-    def _objmod_watch(follower: Any, trail: Trail) -> None:
+    def _objmod_watch(follower: Any, trail: Trail, /) -> None:
         """Called when the trail is new, and when arrays may have been frozen or unfrozen."""
-
-    @staticmethod
-    def _objmod_when_copied(follower: Any, structure: Structure, modules: Sequence[Node]) -> None:
-        if follower._objmod_home.trace() is EAGER and len(modules) > 1:
-            trail_of(follower).copied_with = structure, [*map(weakref.ref, modules)]
 
 
 def trail_of(follower: Follower) -> Trail:

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.modules.fields import buffer
 from objmod.core.modules.module import Module
+from objmod.core.scopes.scope import write_all
 from objmod.core.trees.messages import describe
 from objmod.lifting.lift import atomically
 
@@ -81,8 +82,10 @@ class Mean(Module):
         sums = jnp.sum(jnp.where(weights == 0, 0, values) * weights), jnp.sum(weights)
         sums = jax.lax.stop_gradient(sums)
         total, count = sums if axis_name is None else jax.lax.psum(sums, axis_name)
-        self.total, self._total_rest = _add(self.total, self._total_rest, total)
-        self.count, self._count_rest = _add(self.count, self._count_rest, count)
+        new = *_add(self.total, self._total_rest, total), *_add(self.count, self._count_rest, count)
+        names = "total", "_total_rest", "count", "_count_rest"
+        # One write, so that neither Ctrl-C nor another thread finds a total without its count.
+        write_all((self, name, array) for name, array in zip(names, new, strict=True))
 
     def compute(self) -> Float[Array, "*replicas"]:
         """The mean so far, or NaN if nothing has been added.

@@ -297,3 +297,19 @@ def test_an_equinox_layer_is_trained_and_switched_with_its_parent():
     assert list(om.state(pair, om.Param)) == ["left.weight", "left.bias"]
     assert pair.eval().right[0].inference
     assert not pair.train().right[0].inference
+
+
+def test_a_layer_that_a_constructor_adds_to_the_original_of_a_list_is_not_lost_in_silence():
+    class Tower(om.Module):
+        trunk: list
+        whole: list | None = None
+
+        def __init__(self, is_kept):
+            self.trunk = layers = [Gain(1)]
+            layers.append(Gain(2))
+            if is_kept:
+                self.whole = layers
+
+    with refused(om.ObjmodError, "Tower.trunk", "lacks the Gain", "edit self.trunk"):
+        Tower(is_kept=False)
+    assert list(om.state(Tower(is_kept=True))) == ["trunk.0.w", "whole.1.w"]

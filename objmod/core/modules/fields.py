@@ -191,6 +191,8 @@ def assign(module: Node, name: str, value: Any) -> None:
         shifts.note_tie(module, name, old, value)
     if name in module._objmod_settings or constructing.modules:
         note_assignment(module, name)
+        if type(value) in (list, dict) and id(module) in constructing.modules:
+            constructing.sources.setdefault(id(module), {})[name] = value, value.copy()
 
 
 def _assign_with_marks(module: Node, fields: Fields, name: str, value: Any) -> None:

@@ -178,6 +178,9 @@ def _initialize(module: Any, args: Any, kwargs: Any) -> None:
             getattr(module, name)  # sets a default, or raises
     finally:
         del running[id(module)]
+        sources = constructing.sources.pop(id(module), {})
+    for name, (source, copy) in sources.items():
+        untrained.refuse_left_behind(module, name, source, copy)
     fields = module._objmod_values
     for name, rule in cls._objmod_rules.items():
         if rule.converts_last:

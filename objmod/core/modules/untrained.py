@@ -4,14 +4,16 @@ from typing import Any
 
 import jax.tree_util as jtu
 
-from objmod.core.base.errors import BadTypeError
+from objmod.core.base.errors import BadTypeError, BadValueError
 from objmod.core.base.kinds import is_inexact
 from objmod.core.base.node import Node, label
 from objmod.core.closures.callables import layers_of, part_names
 from objmod.core.closures.fingerprints import is_users_function
 from objmod.core.closures.walk import cell_value
+from objmod.core.graphs.graph import flatten_unchecked
 from objmod.core.scopes.settings import is_number
-from objmod.core.trees.tree import arrays_of, leaves_with_paths
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import arrays_of, identical, is_array, leaves_of, leaves_with_paths
 
 
 def refuse_numbers(module: Node, name: str, value: Any) -> None:
@@ -23,6 +25,23 @@ def refuse_numbers(module: Node, name: str, value: Any) -> None:
                 f"{leaf!r}, which would never be trained.\nTo train it, assign jnp.asarray(...) or "
                 "declare om.field(kind=om.Param).\nTo keep it fixed, annotate it as "
                 f"{type(leaf).__name__} or declare om.buffer()."
+            )
+
+
+def refuse_left_behind(module: Node, name: str, source: Any, copy: Any) -> None:
+    """Raise if a constructor added a layer to `source` after the field took a `copy` of it."""
+    then, now = (x.values() if type(x) is dict else x for x in (copy, source))
+    if identical(then, now) or name in module._objmod_opaque:
+        return
+    flat = flatten_unchecked(module)
+    held = set(map(id, [*flat.modules, *flat.arrays, *leaves_of(copy)]))
+    for leaf in leaves_of(source):
+        if (isinstance(leaf, Node) or is_array(leaf)) and id(leaf) not in held:
+            kind = type(source).__name__
+            raise BadValueError(
+                f"{label(module, name)} holds a copy of the {kind} that was assigned to it, and so "
+                f"lacks the {describe(leaf)} that was added later.\nAssign the {kind} once it is "
+                f"complete, or edit self.{name} itself."
             )
 
 

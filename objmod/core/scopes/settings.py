@@ -26,6 +26,8 @@ class _Constructing(threading.local):
         self.modules: dict[int, bool] = {}
         # Likewise, the values that `dataclasses.replace` passes on from the module it copies.
         self.carried: dict[int, Fields] = {}
+        # Likewise, each list or dict that a field has a copy of, and a copy of its own.
+        self.sources: dict[int, dict[str, tuple[Any, Any]]] = {}
 
     def is_carried(self, module: Node, name: str, value: Any) -> bool:
         carried = self.carried.get(id(module), {})
