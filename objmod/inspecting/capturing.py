@@ -9,10 +9,11 @@ import numpy as np
 
 from objmod.core.base.errors import BadTypeError, BadValueError, StructureError
 from objmod.core.base.node import Node
+from objmod.core.base.origins import warn_caller
 from objmod.core.base.pickling import pickled_as
 from objmod.core.graphs.graph import flatten_loose
 from objmod.core.graphs.where import Where, name_if_selected, parts_of, warn_of_unused_globs
-from objmod.core.trees.messages import describe, nothing_matched
+from objmod.core.trees.messages import abridge, describe, nothing_matched
 from objmod.core.trees.tree import Skeleton, join, leaves_of
 from objmod.inspecting.watching import Watch, watches
 from objmod.lifting.lift import LiftedCall, atomically
@@ -91,16 +92,20 @@ class _Intercept(Watch):
             super().on_copy(copy, candidates)
 
     def refuse_idle_hook(self) -> None:
-        """Raise if the hook had no way to run. The model may skip a module that it could call."""
+        """Raise if the hook had no way to run. A model may skip a module, so that only warns."""
+        if self.called:
+            return
         reasons = dict(self.bypassed)
         if not any(callable(self.modules[number]) for number in self.selected):
             reasons = dict.fromkeys(self.selected, "has no __call__") | reasons
-        for number, reason in () if self.called else reasons.items():
+        fix = "Select a module that is called."
+        for number, reason in reasons.items():
             raise StructureError(
-                f"The hook of om.intercept takes the place of __call__, but "
-                f"{self.selected[number]!r} {reason}.\nSelect a module that is called, such as one "
-                "of its children."
+                "The hook of om.intercept takes the place of __call__, but "
+                f"{self.selected[number]!r} {reason}.\n{fix}"
             )
+        paths = abridge([*map(repr, self.selected.values())])
+        warn_caller(f"The hook of om.intercept did not run, since nothing called {paths}.\n{fix}")
 
     def _run(self, is_hook: bool, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was = self.is_in_hook
@@ -210,7 +215,8 @@ def capture(model: Callable[P, R], where: Where) -> Callable[P, tuple[R, dict[st
 def intercept(model: Callable[P, R], where: Where, hook: Callable[..., Any]) -> Callable[P, R]:
     """A function that calls `model`, with `hook` in the place of each selected module's call.
 
-    It raises if the hook has no way to run, as when `model` returns a generator.
+    It raises if the hook has no way to run, as when `model` returns a generator, and warns if the
+    hook merely did not run.
 
     Args:
         model: A module or a bound method, or a transform of one. Paths start at that module.

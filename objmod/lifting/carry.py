@@ -18,7 +18,7 @@ from objmod.core.jax_internals.reading import weak_conversions
 from objmod.core.scopes.scope import Scope
 from objmod.core.scopes.slots import write_slots
 from objmod.core.trees.tree import identical
-from objmod.lifting.changes import changes
+from objmod.lifting.changes import COPY_IN_PLACE, changes
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.staging import StagedCall
 from objmod.lifting.values import common_dtype, in_order_of, numbers_to_arrays, vary
@@ -54,7 +54,7 @@ class Carry:
         if written:
             raise StructureError(
                 f"{self.transform} has a {type(written[0]).__name__} in its carry that is written "
-                "to and also replaced by a new module.\nDo one or the other."
+                f"to and also replaced by a new module.\nDo one or the other. {COPY_IN_PLACE}"
             )
         return result
 
@@ -106,7 +106,7 @@ class Carry:
         return StructureError(
             f"The carry{f' at {path}' * bool(path)} changed from {was} to {now} in "
             f"{self.transform}.\nReturn the structure, shapes and dtypes of `init`, with each "
-            "module in its own place."
+            "module in its own place." + f"\n{COPY_IN_PLACE}" * (not identical(old.kept, new.kept))
         )
 
     def _widen(self, staged: StagedCall) -> bool:

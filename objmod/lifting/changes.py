@@ -14,6 +14,11 @@ from objmod.core.scopes.scope import Overlay, Scope, local, refuse_escaped_field
 from objmod.core.trees.messages import describe
 from objmod.core.trees.tree import Leaves, identical, join
 
+COPY_IN_PLACE = (
+    "To copy a module's arrays, use om.update(target, online), or om.blend(target, online, rate) "
+    "for a part of the way."
+)
+
 # The scopes of branches, and of loops in which not even the first step may change a structure.
 rigid_scopes: weakref.WeakSet[Scope] = weakref.WeakSet()
 
@@ -53,7 +58,8 @@ def _check_views(scope: Scope, found: Sequence[Change]) -> None:
                 raise StructureError(
                     f"A {type(one).__name__} of a Stack is written, differentiated or mapped in a "
                     "transform that reaches it both through the stack and through a block that was "
-                    "taken outside.\nIndex the stack inside the transformed function."
+                    "taken outside.\nIndex the stack inside the transformed function, or use a "
+                    "copy: om.take(stack.blocks, i)."
                 )
 
 
@@ -114,8 +120,7 @@ def refuse_reshaping(
         if id(overlay.module) not in but and (difference := _reshaping(change)):
             path, was, now = difference
             fix = (
-                "To copy a module's arrays, use om.update(target, online), or "
-                "om.blend(target, online, rate) for a part of the way."
+                COPY_IN_PLACE
                 if _replaces_child(change)
                 else "Hold what varies in an array of fixed shape and dtype (om.buffer()), and "
                 "make other changes outside."

@@ -13,7 +13,8 @@ from objmod.core.graphs.graph import Flat
 from objmod.core.graphs.outlines import Difference, first_difference
 from objmod.core.jax_internals.array_types import retyped, varying_axes
 from objmod.core.trees.narrowing import refuse_wrapping
-from objmod.lifting.changes import refuse_reshaping, rigid_scopes
+from objmod.core.trees.tree import identical
+from objmod.lifting.changes import COPY_IN_PLACE, refuse_reshaping, rigid_scopes
 from objmod.lifting.debugging import is_jit_disabled
 from objmod.lifting.lift import LiftedCall
 from objmod.lifting.programs import Environment, Linked, Program
@@ -108,6 +109,8 @@ def _agree(transform: str, first: Flat, second: Flat) -> Flat:
     raise StructureError(
         f"The branches of {transform} return {one} and {other}{f' at {path}' * bool(path)}.\n"
         "Return the same structure, shapes and dtypes, and the same existing modules, from each."
+        + f"\n{COPY_IN_PLACE}"
+        * (not identical(first.kept, second.kept))
     )
 
 

@@ -217,3 +217,9 @@ def test_replacing_a_target_names_update_and_blend(run):
     agent = Pair(Gain(), Gain())
     with refused(om.StructureError, "Pair.right", "om.update(", "om.blend(", keeps=agent):
         run(lambda: setattr(agent, "right", om.clone(agent.left)))
+
+
+def test_choosing_a_target_in_a_branch_names_update_and_blend():
+    online, target = Gain(), Gain()
+    with refused(om.StructureError, "om.update(", "om.blend("):
+        om.filter_cond(True, lambda: om.clone(online), lambda: target)

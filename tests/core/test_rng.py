@@ -45,8 +45,9 @@ def test_an_integer_seed_stands_for_its_key():
         assert draws(om.Rng(seed)) == draws(om.Rng(key(3)))
     streams = om.filter_vmap(om.Rng)(jnp.array([-1, 3]))
     assert [*map(bits, streams.key)] == [bits(om.Rng(key(seed)).key) for seed in (-1, 3)]
-    with refused(ValueError, "64 bits"):
-        om.Rng(2**64)
+    assert draws(om.Rng(2**32 - 1)) == draws(om.Rng(key(2**32 - 1)))
+    with refused(ValueError, "32 bits"):
+        om.Rng(2**32)
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])

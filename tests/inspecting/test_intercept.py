@@ -210,13 +210,14 @@ def test_work_that_is_done_later_or_elsewhere_raises(method):
             watched(X)
 
 
-def test_a_hook_with_no_call_to_replace_raises_but_a_module_may_be_skipped():
+def test_a_hook_with_no_call_to_replace_raises_and_one_that_is_skipped_warns():
     head = Runner(nn.Embedding(2, 3, key=KEY), lambda table, x: table.attend(x))
     with pytest.raises(om.StructureError, match="only through its method attend"):
         om.intercept(head, "layer", negate)(X)
     with pytest.raises(om.StructureError, match="'layer' has no __call__"):
         om.intercept(Runner(om.Shared(2.0), lambda w, x: w.value * x), "layer", negate)(X)
-    assert_close(om.intercept(Runner(Gain(2.0), lambda _, x: x), "layer", negate)(X), X)
+    with pytest.warns(UserWarning, match="nothing called 'layer'"):
+        assert_close(om.intercept(Runner(Gain(2.0), lambda _, x: x), "layer", negate)(X), X)
 
 
 @pytest.mark.parametrize("where", [("layer", "layre"), om.All("layer", om.Not("layre"))])

@@ -62,10 +62,14 @@ def drawn(key: KeySource) -> PRNGKeyArray:
 
 def _seeded(key: Any) -> Any:
     """The key for an integer; anything else as it is."""
-    if isinstance(key, int) and not isinstance(key, bool):
-        if not -(2**63) <= key < 2**63:
-            raise BadValueError(f"The seed {key} does not fit 64 bits.\nPass seed % 2**32.")
-        return jax.random.key(key)
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        bits = 8 * jax.dtypes.canonicalize_dtype(np.int64).itemsize
+        if not -(2 ** (bits - 1)) <= int(key) < min(2**bits, 2**63):
+            raise BadValueError(
+                f"The seed {key} does not fit JAX's {bits} bits, so other seeds would give the "
+                "same stream.\nPass seed % 2**32."
+            )
+        return jax.random.key(int(key))
     is_scalar = getattr(key, "shape", None) == ()
     is_seed = is_scalar and jnp.issubdtype(getattr(key, "dtype", object), jnp.integer)
     return jax.random.key(key) if is_seed else key
