@@ -95,3 +95,10 @@ def test_a_field_that_is_removed_goes_and_the_constructor_is_the_new_one(noteboo
     edit(("shift: float = 0.0", "shift: float = 1.0"))
     assert (om.state(model), model(3.0), model.sizes) == ({}, 3, [1])
     assert (old_class()(3.0), old_class().sizes) == (4, [2])
+
+
+def test_so_does_a_field_with_a_default(notebook):
+    nets, edit = notebook
+    model = nets.Net(f32(2))
+    edit(("    shift: float = 0.0\n", ""), (" + self.shift", ""))
+    assert list(vars(model)) == ["w", "sizes"]

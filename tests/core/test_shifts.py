@@ -39,10 +39,11 @@ def frozen(obj):
     return [array.item() for array in om.state(obj, om.Frozen).values()]
 
 
+@pytest.mark.parametrize("run", [lambda edit: edit, om.filter_jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(("edit", "expected"), EDITS.values(), ids=EDITS)
-def test_marks_follow_an_array_in_a_list(edit, expected):
+def test_marks_follow_an_array_in_a_list(edit, expected, run):
     box = om.clone(marked())
-    edit(box)
+    run(edit)(box)
     assert frozen(box) == frozen(jax.tree.map(abs, box)) == expected
     flat = survey(box)
     assert [flat.arrays[index].item() for index in annotations_of(flat)] == expected

@@ -1,5 +1,6 @@
 """Declaring, reading and assigning fields."""
 
+import copy
 import dataclasses
 import difflib
 import numbers
@@ -192,7 +193,7 @@ def assign(module: Node, name: str, value: Any) -> None:
     if name in module._objmod_settings or constructing.modules:
         note_assignment(module, name)
         if type(value) in (list, dict) and id(module) in constructing.modules:
-            constructing.sources.setdefault(id(module), {})[name] = value, value.copy()
+            constructing.sources.setdefault(id(module), {})[name] = value, copy.copy(value)
 
 
 def _assign_with_marks(module: Node, fields: Fields, name: str, value: Any) -> None:

@@ -57,6 +57,7 @@ class _ModuleMeta(_AbstractMeta):
                 reloading.take_fields(cls, before)
 
         def __delattr__(cls, name: str) -> None:
+            reloading.refuse_patch(cls, name, None, sys._getframe(1))
             classes.before_setting(cls, name, None)
             super().__delattr__(name)
 

@@ -10,7 +10,7 @@ import gc
 import sys
 from typing import Any
 
-from objmod.core.base.errors import BadTypeError
+from objmod.core.base.errors import ObjmodError
 from objmod.core.base.node import MARKS
 from objmod.core.graphs.layout import layout_for
 from objmod.core.modules.fields import FieldDescriptor
@@ -23,10 +23,10 @@ _SETS = "_objmod_kindless", "_objmod_takes_atoms", "_objmod_for_numbers", "_objm
 def refuse_patch(cls: type, name: str, value: Any, setter: Any) -> None:
     """IPython first tries to set a new constant alone, which drops a field's annotation.
 
-    If that raises, it runs the whole file again.
+    If that or a deletion raises an error that it does not expect, it runs the whole file again.
     """
     if "deduperreload" in str(setter.f_globals.get("__name__")) and not callable(value):
-        raise BadTypeError(f"{cls.__name__}.{name} may be a field. Reload the whole class.")
+        raise ObjmodError(f"{cls.__name__}.{name} may be a field. Reload the whole class.")
 
 
 def is_outdated(cls: type) -> bool:

@@ -30,7 +30,7 @@ def refuse_numbers(module: Node, name: str, value: Any) -> None:
 
 def refuse_left_behind(module: Node, name: str, source: Any, copy: Any) -> None:
     """Raise if a constructor added a layer to `source` after the field took a `copy` of it."""
-    then, now = (x.values() if type(x) is dict else x for x in (copy, source))
+    then, now = ([*x.values()] if type(x) is dict else x for x in (copy, source))
     if identical(then, now) or name in module._objmod_opaque:
         return
     flat = flatten_unchecked(module)
