@@ -10,21 +10,27 @@ import optax
 from jaxtyping import Array, Int
 
 from objmod.core.base.errors import BadValueError, ObjmodError
-from objmod.core.base.kinds import OptState, Param, is_inexact
+from objmod.core.base.kinds import OptState, Param
 from objmod.core.base.node import MARKS, NO_MARKS, Fields
 from objmod.core.base.origins import warn_caller
 from objmod.core.graphs.filters import Filter, warn_of_unused_globs
-from objmod.core.graphs.graph import Flat, flatten_unchecked, survey
+from objmod.core.graphs.graph import Flat, survey
 from objmod.core.graphs.running import source_of
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.modules.fields import field, number_as_array
 from objmod.core.modules.state import State
 from objmod.core.scopes.scope import local, write_all
-from objmod.core.scopes.shifts import Moves
 from objmod.core.scopes.slots import slot_writes, storable
 from objmod.core.trees.messages import abridge, describe, listing, no_parameters
 from objmod.core.trees.storable import refuse_unstorable
 from objmod.lifting.lift import atomically
+from objmod.training.fitting import (
+    active_arrays,
+    arrays_to_add,
+    present_paths,
+    refuse_reshaped,
+    reshaped,
+)
 from objmod.training.following import Follower, moves_of, trail_of
 from objmod.training.gradients import extra_for, gradients_for, is_function
 from objmod.training.groups import Group, check_entries, check_transformation, digest, new_group
@@ -36,10 +42,6 @@ from objmod.training.optax_states import nodes_of
 
 # The optimizers that a constructor made, by their id and that of the `update` they were given.
 _originals: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
-_FOR_STASHES = (
-    "To look at a value, pass it to om.record and read it with om.capture. To keep it, declare "
-    "its field with om.buffer()."
-)
 
 
 class Optimizer(Follower):
@@ -115,7 +117,7 @@ class Optimizer(Follower):
         flat, groups = survey(model), self._groups
         layout, before = flat.layout, self._checked_state(groups)
         trainer = {path: group.number for group in groups for path in group.paths}
-        active = _active(flat, self.wrt, trainer, grads)
+        active = active_arrays(flat, self.wrt, trainer, grads)
         self._refuse_moved(flat, before)
         self._refuse_late(active, before)
         if len(groups) > 1 and (names := [k for k, v in extra.items() if is_function(k, v)]):
@@ -127,7 +129,7 @@ class Optimizer(Follower):
         for group in groups:
             params = {path: flat.arrays[layout.index_of[path]] for path in group.paths}
             moved = [path for path in params if path in active and trainer[path] == group.number]
-            _refuse_reshaped(group.misfits(before, params))
+            refuse_reshaped(group.misfits(before, params))
             opt_state = group.optax_state(before)
             private = nodes_of(opt_state, optax.contrib.DifferentiallyPrivateAggregateState)
             gradient = gradients_for(grads, params, moved, layout, per_example=bool(private))
@@ -136,11 +138,11 @@ class Optimizer(Follower):
             }
             idle = params.keys() - moved
             group, entries, new = group.step(before, params, gradient, idle, options)
-            _refuse_reshaped(_reshaped(params, new))
+            refuse_reshaped(reshaped(params, new))
             stepped |= {active[path]: _placed_like(new[path], params[path]) for path in moved}
             state |= entries
             groups_after.append(group)
-        _refuse_reshaped(_reshaped(before, state))
+        refuse_reshaped(reshaped(before, state))
         # One write, so that neither Ctrl-C nor another thread finds half a step.
         writes = slot_writes((flat.slots[index], array) for index, array in stepped.items())
         state = {path: storable(array) for path, array in state.items()}
@@ -175,7 +177,7 @@ class Optimizer(Follower):
             check_transformation(tx, "optimizer.add", "model, wrt")
         flat = survey(model)
         before = self._checked_state(self._groups)
-        names = _present_paths(flat, trained_paths(self), moves_of(self, flat))
+        names = present_paths(flat, trained_paths(self), moves_of(self, flat))
         params = {old: flat.arrays[flat.layout.index_of[new]] for old, new in names.items() if new}
         names |= {path: None for group in self._groups for path in group.misfits(before, params)}
         groups, state = [], {}
@@ -185,7 +187,7 @@ class Optimizer(Follower):
             state |= entries
         late = {new for path in self._late() if (new := names.get(path))}
         has_moved = any(old != new for old, new in names.items())
-        params = _to_add(flat, wrt, groups, late, has_moved)
+        params = arrays_to_add(flat, wrt, groups, late, has_moved)
         warn_of_unused_globs(wrt, flat)
         if params:
             _warn_of_false_ties(params)
@@ -334,86 +336,8 @@ class Optimizer(Follower):
         return state
 
 
-def _to_add(
-    flat: Flat, wrt: Filter, groups: Sequence[Group], late: set[str], has_moved: bool
-) -> State:
-    unfrozen = [i for i in trainable(wrt, flat) if i not in flat.layout.frozen]
-    matched = flat.by_path(i for i in unfrozen if is_inexact(flat.arrays[i]))
-    known = {path for group in groups for path in group.paths}
-    new = {path: x for path, x in matched.items() if path not in known or path in late}
-    if new or has_moved:
-        return new
-    training = known - flat.by_path(flat.layout.frozen).keys() - late
-    # A filter such as `om.Param`, given once too often, must not wipe all that was learned.
-    if not matched or (training and training <= matched.keys()):
-        others = [path for path in flat.layout.ordered_paths if path not in training]
-        raise BadValueError(
-            f"optimizer.add: {describe(wrt)} matches nothing new that is not frozen.\n"
-            f"Call om.unfreeze first, and name only the arrays to start: {abridge(others)}."
-        )
-    return matched
-
-
-def _present_paths(flat: Flat, known: set[str], moves: Moves) -> dict[str, str | None]:
-    """Where the array of each `known` path is now, if anywhere."""
-    layout, names, taken = flat.layout, {}, set()
-    # An array that moved comes first, since whatever had its new path has gone or moved too.
-    for old in sorted(known, key=lambda path: (path not in moves, path)):
-        path = moves.get(old, old)
-        if path is not None and path not in layout.index_of:
-            tie = layout.find(f"{path}.value")
-            path = None if tie is None else layout.paths[tie]
-        names[old] = path if path in layout.index_of and path not in taken else None
-        taken.add(path)
-    return names
-
-
 def trained_paths(optimizer: Optimizer) -> set[str]:
     return {path for group in optimizer._groups for path in group.paths}
-
-
-def _active(flat: Flat, wrt: Filter, known: dict[str, int], grads: Any) -> dict[str, int]:
-    """The index of each array that a step moves, by path."""
-    layout = flat.layout
-    active = {layout.paths[i]: i for i in trainable(wrt, flat) if i not in layout.frozen}
-    new = [path for path, i in active.items() if path not in known and is_inexact(flat.arrays[i])]
-    given = flatten_unchecked(grads).layout if new else layout
-    if stashed := [path for path in new if given.find(path) is None]:
-        raise BadValueError(
-            f"{abridge(stashed)} is new to this optimizer and has no gradient, as if the forward "
-            f"pass had stored it.\n{_FOR_STASHES}"
-        )
-    gone = [path for path in known if path not in layout.index_of]
-    if new or gone:
-        slots = [flat.slots[active[path]] for path in new]
-        may_be_stash = any(_is_optional(slot.module, slot.field) for slot in slots)
-        raise BadValueError(
-            f"The model has changed since this optimizer was made. New: {abridge(new)}. "
-            f"Gone: {abridge(gone)}.\nCall optimizer.add(model, wrt) to go on with the arrays as "
-            "they are now. To start again, make a new om.Optimizer(model, tx)."
-            + f"\nIf the forward pass stored it: {_FOR_STASHES}"
-            * may_be_stash
-        )
-    flat.refuse_loose(active.values(), "updated")
-    return active
-
-
-def _is_optional(module: Any, name: str) -> bool:
-    declared = module._objmod_fields.get(name) if module is not None else None
-    return declared is not None and (declared.default is None or callable(declared.default_factory))
-
-
-def _reshaped(old: State, new: State) -> list[str]:
-    return [path for path in old if path in new and old[path].shape != new[path].shape]
-
-
-def _refuse_reshaped(changed: Sequence[str]) -> None:
-    if changed:
-        raise BadValueError(
-            f"A shape has changed since this optimizer was made: {abridge(changed)}.\n"
-            "Call optimizer.add(model, optimizer.wrt) to start it afresh, or make a new "
-            "om.Optimizer(model, tx).\nIf the forward pass stored it, see om.record."
-        )
 
 
 def _placed_like(new: Any, old: Any) -> Any:

@@ -16,6 +16,15 @@ def assign(make):
     return lambda box: setattr(box, "value", make(box.value))
 
 
+def swap(box, first, second):
+    box.value[first], box.value[second] = box.value[second], box.value[first]
+
+
+def move_to_the_end(box):
+    array = box.value.pop(1)
+    box.value.append(array)
+
+
 # Each edit to [1, 2, 3], of which 2 is marked, and the marked arrays afterwards.
 EDITS = {
     "insert": (lambda box: box.value.insert(0, f32([9])), [2]),
@@ -23,6 +32,9 @@ EDITS = {
     "pop another": (lambda box: box.value.pop(0), [2]),
     "pop it": (lambda box: box.value.pop(1), []),
     "rotate": (lambda box: box.value.append(box.value.pop(0)), [2]),
+    "swap": (lambda box: swap(box, 0, 1), [2]),
+    "swap the other way": (lambda box: swap(box, 1, 0), [2]),
+    "take it out and put it back": (move_to_the_end, [2]),
     "assign over it": (lambda box: box.value.__setitem__(1, f32([9])), [9]),
     "assign a longer list": (assign(lambda xs: [f32([9]), *xs]), [2]),
     "assign new arrays": (assign(lambda xs: [10 * x for x in xs]), [20]),

@@ -55,6 +55,15 @@ def test_a_step_raises_until_add_has_moved_the_moments(edit, expected, item, cal
     assert values(model) == expected
 
 
+def test_arrays_that_are_swapped_by_two_assignments_never_trade_moments():
+    model, optimizer = trained(f32, step)
+    model.value[0], model.value[1] = model.value[1], model.value[0]
+    optimizer.add(model, om.Param)
+    step(model, optimizer, 0)
+    first, second = values(model)
+    assert first in (8, 16) and second in (4, 8)  # each has its own momentum, or starts afresh
+
+
 @CALLS
 def test_fields_that_are_swapped_and_swapped_back_need_nothing(call):
     model = Pair(Gain(1), Gain(2))

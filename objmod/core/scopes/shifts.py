@@ -8,9 +8,11 @@ compare it with, and the marks *catch up* when the module's fields are next look
 import dataclasses
 import functools
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import jax
 
 from objmod.core.base.node import MARKS, NO_MARKS, FieldId, Fields, Marks, Node, values_of
 from objmod.core.scopes.scope import local, look_after, marks_written
@@ -24,6 +26,18 @@ from objmod.core.trees.tree import (
 )
 
 Moves: TypeAlias = Mapping[str, str | None]  # from a path to the new one, or to none if it is gone
+
+
+class _Seen(NamedTuple):
+    """An array, as it was when a list or dict last held it in just one place."""
+
+    array: Callable[[], Any]  # a weak reference
+    path: str
+    is_frozen: bool
+    annotation: Any
+
+
+Known: TypeAlias = dict[int, _Seen]  # by the array's id
 
 
 class Follower(Protocol):
@@ -83,14 +97,41 @@ def _moved_marks(
     )
 
 
+def _held_once(arrays: dict[str, Any]) -> dict[str, Any]:
+    counts = Counter(map(id, arrays.values()))
+    return {path: array for path, array in arrays.items() if counts[id(array)] == 1}
+
+
+def _recalled(marks: Marks, back: dict[str, _Seen]) -> Marks:
+    """`marks`, with those that the array at each of these paths had before."""
+    frozen = marks.frozen - back.keys() | {path for path, seen in back.items() if seen.is_frozen}
+    specs = {entry for entry in marks.specs if entry[0] not in back}
+    specs |= {(path, *seen.annotation) for path, seen in back.items() if seen.annotation}
+    return dataclasses.replace(marks, frozen=frozenset(frozen), specs=frozenset(specs))
+
+
 def shift(
-    module: Node, name: str, old: Any, new: Any, read: Callable[[Node], Fields]
+    module: Node,
+    name: str,
+    old: Any,
+    new: Any,
+    read: Callable[[Node], Fields],
+    known: Known | None = None,
 ) -> tuple[list[Write], Moves]:
     """The writes to marks that go with a field's change from `old` to `new`, and what moved."""
     before, after = _arrays_by_path(old, name), _arrays_by_path(new, name)
     moves = {path: to for path, to in _moves(before, after).items() if to or path != name}
     was = read(module).get(MARKS, NO_MARKS)
     marks, writes = _moved_marks(was, moves, before, after), []
+    back = {
+        path: seen
+        for path, array in _held_once(after).items()
+        if known and (seen := known.get(id(array))) and seen.array() is array
+    }
+    marks = _recalled(marks, back)
+    for path, seen in back.items():
+        if seen.path != path and before.get(seen.path) is after[path]:
+            moves[seen.path] = path
     frozen = set(marks.frozen)
     for path, array in before.items():
         is_replaced = path in after and path not in moves and after[path] is not array
@@ -135,6 +176,8 @@ def note_tie(module: Node, name: str, old: Any, new: Node) -> None:
 class _Loan(NamedTuple):
     container: Any
     copy: Any
+    # A swap takes two edits, and in between one array is out of the list and one is in it twice.
+    known: Known
 
 
 def lend(module: Node, fields: Fields, name: str) -> None:
@@ -150,7 +193,8 @@ def lend(module: Node, fields: Fields, name: str) -> None:
             object.__setattr__(module, "_objmod_loans", loans := {})
             look_after(module, _catch_up_outside)
         _catch_up_outside(module)
-    loans[name] = _Loan(fields[name], copy_containers(fields[name]))
+    if name not in loans:  # one that has just caught up is still good
+        loans[name] = _Loan(fields[name], copy_containers(fields[name]), {})
 
 
 def _loans_of(module: Node) -> Any:
@@ -171,9 +215,10 @@ def _catch_up(
     found, due = [], [*loans.items()]
     loans.clear()  # since reading the module's fields leads here again
     kept = {}
-    for name, (container, copy) in due:
+    for name, (container, copy, known) in due:
         if not _is_unedited(container, copy):
-            writes, moves = shift(module, name, copy, container, read)
+            known |= _marks_by_array(read(module).get(MARKS, NO_MARKS), copy, name)
+            writes, moves = shift(module, name, copy, container, read, known)
             for target, _, marks in writes:
                 read(target)[MARKS] = marks
                 if marks == NO_MARKS:
@@ -182,9 +227,18 @@ def _catch_up(
             found.append((name, moves))
             copy = copy_containers(container)
         if read(module)[name] is container:  # or else an edit no longer reaches the module
-            kept[name] = _Loan(container, copy)
+            kept[name] = _Loan(container, copy, known)
     loans |= kept
     return found
+
+
+def _marks_by_array(marks: Marks, value: Any, name: str) -> Known:
+    specs = {path: rest for path, *rest in marks.specs}
+    return {
+        id(array): _Seen(weakref.ref(array), path, path in marks.frozen, specs.get(path))
+        for path, array in _held_once(_arrays_by_path(value, name)).items()
+        if not isinstance(array, jax.ShapeDtypeStruct)  # which takes no weak reference
+    }
 
 
 def _is_unedited(container: Any, copy: Any) -> bool:
