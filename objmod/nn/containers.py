@@ -17,6 +17,7 @@ from objmod.core.modules.members import BadIndexError, checked_index
 from objmod.core.modules.populations import stack_members
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.core.modules.views import ViewFields, as_view, view_of
+from objmod.core.scopes.settings import note_settings
 from objmod.core.trees.tree import is_array, leaves_of, map_leaves
 from objmod.nn.appends import HeldBack, hold_back, write_held_back
 from objmod.nn.cache import KeyValueCache
@@ -271,6 +272,7 @@ class Stack(om.Module, Generic[Block]):
         stack.depth = len(blocks)
         stack.checkpoint = checkpoint
         stack._shares_module = len(om.modules(blocks)) < len(blocks) * len(om.modules(stack.blocks))
+        note_settings(stack, ["depth", "checkpoint", "_shares_module"])  # as a constructor would
         return stack
 
     def __call__(self, x: T, /, *args: Any, **kwargs: Any) -> T:

@@ -98,6 +98,12 @@ def test_a_stack_of_given_blocks_equals_one_that_built_them():
         nn.Stack.of([jnp.sin, 1])
 
 
+def test_a_stack_of_given_blocks_keeps_its_settings_out_of_a_checkpoint(tmp_path):
+    saved, target = (nn.Stack.of([nn.LayerNorm(1)], checkpoint=x) for x in (False, True))
+    om.save(tmp_path / "stack.safetensors", saved)
+    assert om.load(tmp_path / "stack.safetensors", target).checkpoint is True
+
+
 def test_a_layer_of_a_sequential_can_be_assigned():
     model = nn.Sequential(jnp.sin, jnp.cos, jnp.tanh)
     run = om.filter_jit(model)
