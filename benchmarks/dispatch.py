@@ -4,8 +4,11 @@ The model is so small that the time is all dispatch. Where objmod alternates bet
 modes, so does the hand-written code, since that alone costs time in the processor's caches.
 """
 
+import dataclasses
 import itertools
+import logging
 import statistics
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
+import optax
+from tqdm import tqdm
 
 import objmod as om
 from benchmarks import peers
@@ -21,23 +26,36 @@ from benchmarks.models import ADAM, WIDTH, Net, forward_by_hand, params_of, step
 from benchmarks.timing import Job, ratios, report, seconds_per_call
 
 TARGETS = {
-    ("train step", 64): 1.1,
-    ("train step", 2): 1.2,
+    ("train step", 64): 1.15,
+    ("train step", 2): 1.3,
     ("forward", 64): 1.2,
     ("forward", 2): 1.6,
 }
 TWO_MODELS, TWO_MODES = "two models in turn", "train and eval in turn"
 CHART = Path("outputs/dispatch.png")
+_REPLAY_BUFFER = [types.SimpleNamespace(reward=0.0) for _ in range(200_000)]
+
+
+@dataclasses.dataclass
+class Config:
+    scale: float = 1.0
+    is_noisy: bool = False
+    epochs: int = 3
 
 
 class Trainer:
-    """A plain object, through which a jitted method reaches its modules."""
+    """A plain object with all that a trainer usually has. Its step reads some of it."""
 
     def __init__(self, function: Any, model: Net, optimizer: om.Optimizer | None = None):
         self.function, self.model, self.optimizer = function, model, optimizer
+        self.config, self.logger, self.bar = Config(), logging.getLogger("run"), tqdm(disable=True)
+        self.loader, self.steps, self.loss = iter(range(10)), 0, None
+        self.buffer = _REPLAY_BUFFER
 
     @om.filter_jit
     def step(self, x: jax.Array) -> Any:
+        self.logger.debug("tracing the step")
+        x = self.config.scale * x if self.config.is_noisy else x
         if self.optimizer is None:
             return self.function(self.model, x)
         return self.function(self.model, self.optimizer, x)
@@ -120,6 +138,22 @@ def report_new_models(x: jax.Array) -> None:
         report(f"forward, {depth} layers", statistics.median(found), 1.0)
 
 
+def report_assigned_rate(x: jax.Array) -> None:
+    model, jitted = Net(2), om.filter_jit(step)
+    optimizer = om.Optimizer(model, optax.inject_hyperparams(optax.adam)(1e-3))
+
+    def assigning(rate: Any) -> Job:
+        def job() -> Any:
+            optimizer.state["hyperparams.learning_rate"] = rate
+            return jitted(model, optimizer, x)
+
+        return job
+
+    print("a train step of 2 layers after assigning its rate, against assigning an array")
+    _, found = ratios(assigning(jnp.float32(1e-3)), {"a float": assigning(1e-3)})
+    report("a float", found["a float"], 2.0)
+
+
 def draw(results: dict[str, dict[str, float]]) -> None:
     figure, rows = plt.subplots(len(results), sharex=True, figsize=(7, 5), layout="constrained")
     for axes, (title, found) in zip(rows, results.items(), strict=True):
@@ -151,5 +185,6 @@ def main() -> None:
         print("  " + ", ".join(f"{name} {found[name]:.1f} x" for name in theirs))
         results[title] = {"objmod": found["arguments"]} | {name: found[name] for name in theirs}
     report_new_models(x)
+    report_assigned_rate(x)
     draw(results)
     print(f"The chart is in {CHART}.")

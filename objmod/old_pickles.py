@@ -115,7 +115,7 @@ OLD_NAMES = {
     "transforms.vmap": "_vmap filter_vmap",
     "transforms.wrapper": "Transformed",
 }
-_RENAMED = {"_build": "build_lazy_layer"}
+_RENAMED = {"_build": "build_lazy_layer", "_is_floating_array": "never"}
 
 
 def serve() -> None:

@@ -56,6 +56,9 @@ class LaneScope(Scope, abc.ABC):
 
     def admit(self, module: Node, fields: Fields) -> None:
         super().admit(module, fields)
+        self._split_stream(module, fields)
+
+    def _split_stream(self, module: Node, fields: Fields) -> None:
         if self.splits and isinstance(module, Rng) and "key" in fields:
             with self.resumed():
                 following, fields["key"] = fork(fields["key"], self.lane)
@@ -78,6 +81,12 @@ class LaneScope(Scope, abc.ABC):
         """The body of `call`, for one lane. It also sets `call.placements`."""
         self.lane = lane
         args, kwargs = stand_in(self, flat, mapped, "mapped")
+        for module, fields, before in [*self.overlays.values()]:
+            # A stream has a stand-in if its subclass holds a mapped array, but its key may not be.
+            alias = self.aliases.get(id(module))
+            if alias and alias.stand_in._objmod_values is fields and "key" not in alias.hidden:
+                self._split_stream(module, fields)
+                before.update({"key": fields["key"]} if isinstance(module, Rng) else {})
         # The function gets its own containers, since a call uses up an `eqx.nn.State`.
         result = fn(*copy_containers(args), **copy_containers(kwargs))
         joined = self._join_streams()

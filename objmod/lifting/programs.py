@@ -9,16 +9,18 @@ compared by their operations, so an eager call that repeats an earlier one compi
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from objmod.core.closures.fingerprints import Identity, fingerprint, mutable_parts
-from objmod.core.closures.walk import Reach, Walk
+from objmod.core.closures.authors import is_trusted
+from objmod.core.closures.callbacks import callback_key, reachable_from_callbacks
+from objmod.core.closures.fingerprints import Identity, fingerprint
+from objmod.core.closures.walk import Walk
 from objmod.core.graphs.graph import flatten_unchecked
-from objmod.core.jax_internals.callbacks import kept_by
+from objmod.core.jax_internals.callbacks import Kept, kept_by
 from objmod.core.jax_internals.comparing import jaxpr_fingerprint
 from objmod.core.jax_internals.jaxprs import replay
 from objmod.core.jax_internals.traces import EAGER, current_trace, staging_trace
@@ -99,12 +101,18 @@ def _compiled(policy: Callable[..., Any], programs: Any, options: Hashable) -> C
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:
-    """Equal for equal operations, callbacks and rules, whose mutable parts are the same."""
-    operations, _ = jaxpr_fingerprint(jaxpr)
-    callbacks, rules = kept_by(jaxpr)
+    kept = kept_by(jaxpr)
     if current_trace() is EAGER:  # nothing can ask for a derivative, so its rules do not matter
-        rules = []
-    functions = [(fingerprint(x), *map(Identity, mutable_parts(x))) for x in callbacks + rules]
-    # JAX will trace a rule once, and keep what it reads of a module as constants.
-    read = flatten_unchecked([*Walk(rules, Reach.NAMED).modules.values()])
-    return operations, *functions, read.graph.structure, *map(Identity, read.arrays)
+        kept.rules.clear()
+    return jaxpr_fingerprint(jaxpr)[0], kept_fingerprint(kept)
+
+
+def kept_fingerprint(kept: Kept, live_cells: Container[int] = ()) -> Hashable:
+    """Equal for callbacks and rules that do the same, and share whatever can change."""
+    functions = [callback_key(x, live_cells) for x in kept.callbacks + kept.rules]
+    rules = [x for x in reachable_from_callbacks(kept.rules).values() if not is_trusted(x)]
+    if not rules:
+        return tuple(functions)
+    # JAX will trace a rule once, and keep what it read then: of modules, and of anything else.
+    read = flatten_unchecked([*Walk.of(kept.rules).modules.values()])
+    return *functions, *map(fingerprint, rules), read.graph.structure, *map(Identity, read.arrays)

@@ -1,40 +1,133 @@
-"""Refusing a staged function that rebinds a link to a module, which would happen only once."""
+"""Refusing a staged function that leaves something of its trace outside the modules.
+
+Such a write happens only once, while tracing. A tracer or a new module would then be of no use,
+and a link that was moved between modules would not move again.
+"""
 
 import contextlib
+import itertools
+from collections import deque
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
+
+import jax.core
 
 from objmod.core.base.errors import MutationError
 from objmod.core.base.node import Node
-from objmod.core.closures import walk as routes
-from objmod.core.closures.walk import Link, Reach, Walk
+from objmod.core.closures import links
+from objmod.core.closures.callables import part_names
+from objmod.core.closures.links import CONTAINERS, UNBOUND, Link, cell_value, is_data, items_of
+from objmod.core.closures.paths import Paths
+from objmod.core.closures.values import is_leaf
+from objmod.core.jax_internals.traces import EAGER, any_escaped
+from objmod.core.scopes.scope import local
+from objmod.lifting.reads import Reads
 from objmod.lifting.staging import StagedCall
+
+_MOST_INSPECTED = 2000
+_KEEP_IN_A_MODULE = "Return it, keep it in a module's field, or make the holder an om.Module."
+_COPY_THE_ARRAYS = (
+    "Copy the arrays with om.update(target, source) or om.blend, or make the holder an om.Module."
+)
 
 
 @contextlib.contextmanager
 def refusing_rebinds(roots: Any, transform: str) -> Iterator[list[StagedCall]]:
     """Around the staging of the functions in `roots`. Add each `StagedCall` to the list given."""
-    before, stages = Walk([roots], Reach.NAMED), []
-    yield stages
-    links, now = before.links, [roots]
-    for holder, read, key, _ in links[1:]:
-        assert holder is not None
-        is_alike = type(now[holder]) is type(links[holder].value)
-        is_fixed = routes.is_function(now[holder]) and now[holder] is not links[holder].value
-        now.append(read(now[holder], key) if is_alike and not is_fixed else routes.UNBOUND)
-    moved = [i for i, x in enumerate(links) if _is_own(x.value) and now[i] is not x.value]
-    # A plain attribute may serve to hand a module on, if what it held before is not used.
-    used = {id(module) for staged in stages for module in staged.touched}
-    displaced = {id(links[index].value) for index in moved}
-    for index in moved:
-        is_new = _is_own(now[index]) and any(staged.scope.made(now[index]) for staged in stages)
-        if is_new or id(links[index].value) in used or id(now[index]) in displaced:
-            _restore(before, before.routes_to(moved))
-            raise MutationError(
-                f"{before.path(index)} held a {type(links[index].value).__name__} and was rebound "
-                f"inside {transform}, which would happen only once, while tracing.\nCopy the "
-                "arrays with om.update(target, om.state(source)), or make the holder an om.Module."
-            )
+    with Reads() as reads:
+        reads.add_tree(roots)
+        reads.settle()
+        with refusing_leaks(reads, transform) as stages:
+            yield stages
+
+
+@contextlib.contextmanager
+def refusing_leaks(reads: Reads, transform: str) -> Iterator[list[StagedCall]]:
+    """Likewise, for a caller that has walked the functions itself."""
+    stages: list[StagedCall] = []
+    try:
+        with reads.while_running():
+            yield stages
+    except Exception:
+        _undo(reads, [link for link in _changed(reads) if _left_by_trace(link, reads) is not None])
+        raise
+    changed = _changed(reads)
+    left = {link: found for link in changed if (found := _left_by_trace(link, reads)) is not None}
+    moved = _moved_modules(reads, changed, stages)
+    if not left and not moved:
+        return
+    paths = Paths(reads)
+    link = min([*left, *moved], key=lambda link: (link.source.is_view, link.source in _LENGTHS))
+    if issubclass(type(link.value), Node):
+        what, fix = f"held a {type(link.value).__name__} and was rebound", _COPY_THE_ARRAYS
+    else:
+        name = type(left[link]).__name__ if isinstance(left[link], Node) else None
+        what, fix = f"was given {f'a new {name}' if name else 'a traced value'}", _KEEP_IN_A_MODULE
+    message = (
+        f"{paths.of(link)} {what} inside {transform}, which would happen only once, while "
+        f"tracing.\n{fix}"
+    )
+    _undo(reads, [*left, *moved])
+    raise MutationError(message)
+
+
+_LENGTHS = links.LENGTH, links.RAW_LENGTH
+
+
+def _changed(reads: Reads) -> list[Link]:
+    logs = reads.logs.values()  # a deque that is full keeps its length
+    return [link for link in [*reads.links.values()] if link.has_changed() or link in logs]
+
+
+def _new_values(link: Link, reads: Reads) -> list[Any]:
+    if link.source in _LENGTHS:
+        if id(link.holder) not in reads.logs or not isinstance(link.holder, list | deque):
+            return []
+        return [*itertools.islice(reversed(link.holder), max(1, link.read() - link.value))]
+    if not link.source.is_view:
+        return [link.read()]
+    old, new = set(map(id, link.value)), link.read()
+    if link.source in (links.ITERATED, links.RAW_KEYS) and isinstance(link.holder, dict):
+        return [dict.get(link.holder, key) for key in new if id(key) not in old]
+    return [item for item in new if id(item) not in old]
+
+
+def _left_by_trace(link: Link, reads: Reads) -> Any:
+    """A tracer or a module of the finished trace in the link's new value, or `None`."""
+    pending = _new_values(link, reads)
+    seen = set(map(id, pending))
+    for value in itertools.islice(pending, _MOST_INSPECTED):
+        if issubclass(type(value), jax.core.Tracer) and any_escaped([value]):
+            return value
+        if issubclass(type(value), Node) and _is_from_finished_trace(value):
+            return value
+        pending += (new := [part for part in _parts_of(value) if id(part) not in seen])
+        seen.update(map(id, new))
+    return None
+
+
+def _parts_of(value: Any) -> list[Any]:
+    cls = type(value)
+    if is_leaf(value) or issubclass(cls, (Node, type, type(links))):
+        return []
+    if issubclass(cls, CONTAINERS):
+        return [*itertools.islice(items_of(value), 1 if is_data(value) else None)]
+    if cls is FunctionType:
+        return [*map(cell_value, value.__closure__ or ())]
+    if names := part_names(value):
+        return [getattr(value, name) for name in names]
+    source = links.namespace_source(value)
+    return [*source.read(value, None).values()] if source else []
+
+
+def _is_from_finished_trace(module: Node) -> bool:
+    """A stand-in does not count: a plain attribute may serve to hand one on to a helper."""
+    home, scope = module._objmod_home, local.scope
+    while scope is not None and scope.id_object is not home.scope:
+        scope = scope.parent
+    is_finished = home.scope is not None and scope is None and home.trace() is not EAGER
+    return is_finished and home.original is None
 
 
 def _is_own(value: Any) -> bool:
@@ -42,28 +135,75 @@ def _is_own(value: Any) -> bool:
     return issubclass(type(value), Node) and value._objmod_home.original is None
 
 
-def _restore(before: Walk, indices: set[int]) -> None:
-    for index in indices:
-        link = before.links[index]
-        if link.holder is not None:
-            siblings = [x for x in before.links if x.holder == link.holder and x.read is link.read]
-            _put_back(before.links[link.holder].value, link, siblings)
+def _moves(link: Link, reads: Reads) -> Iterator[tuple[Link, Any, Any]]:
+    """What a changed link held and holds, item by item, if the code may have written it."""
+    is_edited = id(link.holder) in reads.edited
+    if not link.source.is_view and (link.is_written or is_edited):
+        yield link, link.value, link.read()
+    elif link.source.is_view and (is_edited or reads.edits_unknown):
+        now = link.read()
+        for index, old in enumerate(link.value):
+            yield (
+                reads.link(link.value, links.MEMBER, index),
+                old,
+                now[index] if index < len(now) else None,
+            )
 
 
-def _put_back(holder: Any, link: Link, siblings: list[Link]) -> None:
-    _, read, key, value = link
-    if read(holder, key) is value:
-        return
-    if read is routes.read_cell:
-        routes.cell_of(holder, key).cell_contents = value
-    elif read is routes.read_global:
-        holder.__globals__[key] = value
-    elif read is routes.read_slot:
-        key.__set__(holder, value)
-    elif read is routes.read_attribute:
-        setattr(holder, key, value)
-    elif read is routes.read_item and isinstance(holder, dict):
+def _moved_modules(reads: Reads, changed: list[Link], stages: list[StagedCall]) -> list[Link]:
+    """The links from which the code took a module that matters.
+
+    It was another thread's doing if the code could not have reached the new one.
+    """
+    moved = {
+        link: (old, new)
+        for changed_link in ([] if reads.uses_workers else changed)
+        for link, old, new in _moves(changed_link, reads)
+        if _is_own(old) and old is not new and (not _is_own(new) or id(new) in reads.met)
+    }
+    # A plain attribute may serve to hand a module on, if what it held before is not used.
+    used = {id(module) for staged in stages for module in staged.touched}
+    displaced = {id(old) for old, _ in moved.values()}
+    return [link for link, (old, new) in moved.items() if id(old) in used or id(new) in displaced]
+
+
+def _undo(reads: Reads, wrong: list[Link]) -> None:
+    views = {id(link.value): link for link in reads.links.values() if link.source.is_view}
+    for link in sorted(wrong, key=lambda link: link.source in _LENGTHS):
+        link = views.get(id(link.holder), link)
+        if link.source is links.CLASS_NAMESPACE:
+            continue
+        _put_back(link, reads)
+    for link in wrong:
+        if (view := views.get(id(link.holder))) and view.source is links.CLASS_NAMESPACE:
+            is_absent = link.value is UNBOUND
+            delattr(view.holder, link.key) if is_absent else setattr(
+                view.holder, link.key, link.value
+            )
+
+
+def _put_back(link: Link, reads: Reads) -> None:
+    holder, source, key, value = link.holder, link.source, link.key, link.value
+    if source is links.CELL:
+        cell = holder.__closure__[key]
+        delattr(cell, "cell_contents") if value is UNBOUND else setattr(
+            cell, "cell_contents", value
+        )
+    elif source is links.SLOT:
+        key.__delete__(holder) if value is UNBOUND else key.__set__(holder, value)
+    elif source in (links.ENTRY, links.RAW_ENTRY, links.ELEMENT) and value is not UNBOUND:
         holder[key] = value
-    elif read is routes.read_item:
+    elif source in (links.ENTRY, links.RAW_ENTRY):
+        holder.pop(key, None)
+    elif source in _LENGTHS:
+        while len(holder) > value or (holder and _left_by_trace(link, reads) is not None):
+            holder.pop()
+    elif isinstance(holder, dict):
+        keys = reads.keys(holder).value
+        for added in holder.keys() - set(keys):
+            del holder[added]
+        if source in (links.VALUES, links.RAW_ITEMS):
+            holder.update(zip(keys, value, strict=True))
+    elif isinstance(holder, list | deque) and source.is_view:
         holder.clear()
-        holder.extend(sibling.value for sibling in siblings)
+        holder.extend(value)

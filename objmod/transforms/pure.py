@@ -27,6 +27,10 @@ class Snapshot(eqx.Module, Generic[T]):
     graph: GraphDef = eqx.field(static=True)
     writes: str = eqx.field(static=True, default="raise")
 
+    def __hash__(self) -> int:
+        """JAX files a function's traces by its hash. That is safe here, as nothing can change."""
+        return object.__hash__(self)
+
     def unwrap(self) -> T:
         """A new, mutable module with the snapshot's arrays."""
         return unflatten(self.graph, [self.arrays[path] for path in self.graph.layout.paths])

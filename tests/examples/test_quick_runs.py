@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from examples import deep_ensemble, diffrax_trajectories, latent_ode, lazy_recurrent, maml
+from examples import diffrax_trajectories, latent_ode, lazy_recurrent, maml, population
+
+pytestmark = pytest.mark.full_run
 
 
 @pytest.fixture
@@ -21,10 +23,10 @@ def run(tmp_path):
     return run
 
 
-def test_the_deep_ensemble_covers_new_points_and_disagrees_in_the_gap(run):
-    coverage, on_the_data, in_the_gap = run(deep_ensemble)
-    assert 0.9 < coverage < 1
-    assert in_the_gap > 3 * on_the_data
+def test_the_population_learns_and_its_saved_member_holds_the_pendulum_up(run):
+    first_median, last_median, final_height = run(population)
+    assert first_median < -0.3 and last_median > 0.3  # hanging still gives -1
+    assert final_height > 0.9
 
 
 def test_the_diffrax_model_follows_new_swings(run):

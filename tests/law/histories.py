@@ -45,6 +45,38 @@ ROUTES = {
     "[function()]": ["hidden = m"],
     "[held['model']]": ["bound['model'] = m"],
 }
+# An expression for a number that is not in any module, and the ways to change it.
+SETTINGS = {
+    "config.rate": ["config.rate = n", "config = types.SimpleNamespace(rate=n)"],
+    "trainer.rate": ["trainer.rate = n", "trainer = Trainer(m)", "trainer.rate = n / 2"],
+    "trainer.limit": ["Trainer.limit = n", "trainer.limit = n", "vars(trainer).pop('limit', 0)"],
+    "(3 if trainer.is_on else 4)": ["trainer.is_on = n % 2 == 0", "trainer.is_on = [0] * (n % 2)"],
+    "trainer.scaled()": [
+        "trainer.rate = n",
+        "Trainer.scaled = lambda self, n=n: n",
+        "Trainer.scaled = lambda self: factor",
+        "trainer.scaled = variable(n)[0]",
+    ],
+    "trainer.mean": ["trainer.mean = NUMBERS[n]", "trainer.mean = n"],
+    "float(trainer.taps[1])": ["trainer.taps[1] = n", "trainer.taps = np.full(2, n)"],
+    "options.get('beta', 1)": ["options['beta'] = n", "options.pop('beta', 0)", "options['x'] = n"],
+    "sum(weights)": ["weights.append(n)", "weights[:1] = [n]", "weights = [n]"],
+    "rates[trainer.task]": ["trainer.task = 'ab'[n % 2]", "rates['ab'[n % 2]] = n"],
+    "getattr(config, f'r{factor % 2}', 0)": ["setattr(config, f'r{n % 2}', n)", "factor = n"],
+    "schedule()": ["schedule = variable(n)[0]", "schedule = lambda: factor", "factor = n"],
+    "ticked()": ["trainer.ticks = n"],
+    "static.rate": ["holder.rate = n", "holder = Trainer(m)"],
+    "units[0].bonus()": ["Unit.bonus = lambda self, n=n: n", "Unit.extra = n"],
+}
+# How the code comes to evaluate such an expression. Several of these may be nested.
+DEPTHS = [
+    "(lambda: {})()",
+    "through(lambda: {})",
+    "Relay(lambda: {})()",
+    "jit(lambda: {})()",
+    "inner(lambda: {})",
+    "[{} for _ in range(1)][0]",
+]
 EDITS = [
     "m.w = NUMBERS[n]",
     "m.scale = n",
@@ -74,7 +106,7 @@ CALLS = {
 BODY = """
 def body(held, argument, static, function):
     shown = [use(unit) for use, found in [{parts}] for unit in found if unit]
-    return sum(shown, [offset, {setting}])
+    return sum(shown, [offset, {settings}])
 step = jit(functools.partial(body, bound))
 """
 
@@ -99,12 +131,17 @@ def history(seed):
 
     routes, call = rng.sample([*ROUTES], rng.choice([1, 1, 2])), weighted(CALLS)
     parts = ", ".join(f"({weighted(USES)}, {route})" for route in routes)
-    # A plain setting is read at trace time, so only a new wrapper must see it change.
-    definition = BODY.format(parts=parts, setting="config.rate" if "jit" in call else 0)
+    settings, expressions = rng.sample([*SETTINGS], rng.choice([1, 2])), []
+    for expression in settings:
+        for depth in rng.choices(DEPTHS, k=rng.randrange(3)):
+            expression = depth.format(expression)
+        expressions.append(expression)
+    definition = BODY.format(parts=parts, settings=", ".join(expressions))
     links = [line for route in routes for line in ROUTES[route]]
+    changes = [line for setting in settings for line in SETTINGS[setting]]
 
     def edit():
-        return rng.choice(rng.choice([links, EDITS])), rng.randrange(4), rng.randrange(10)
+        return rng.choice(rng.choice([links, changes, EDITS])), rng.randrange(4), rng.randrange(10)
 
     edits = [[edit() for _ in range(rng.choice([0, 1, 1, 2]))] for _ in range(rng.randint(3, 5))]
     return History(definition, call, [[], *edits])
@@ -116,6 +153,7 @@ compiled = functools.lru_cache(maxsize=1024)(functools.partial(compile, filename
 def start(definition, jit, loop):
     namespace = notebook.NAMES | {"__name__": "history", "functools": functools}
     namespace |= {"jit": jit, "loop": loop, "collect": gc.collect}
+    namespace["Unit"] = type("Unit", (notebook.Unit,), {})  # since a history edits the class
     exec(compiled(notebook.SCRIPT, mode="exec"), namespace)
     exec(compiled(definition, mode="exec"), namespace)
     return namespace
@@ -125,7 +163,11 @@ def observe(namespace, call):
     result = [float(x) for x in eval(compiled(call, mode="eval"), namespace)]
     jax.effects_barrier()
     units = [*namespace["units"], namespace["given"]]
-    return result, [(int(unit.calls), int(unit.tally.count)) for unit in units]
+    return (
+        result,
+        [(int(unit.calls), int(unit.tally.count)) for unit in units],
+        namespace["trainer"].ticks,
+    )
 
 
 def check(history):

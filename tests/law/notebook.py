@@ -32,6 +32,11 @@ class Unit(om.Module):
     scale: int = 1
     child: object = None
 
+    extra = 0
+
+    def bonus(self):
+        return self.extra
+
     def show(self):
         below = self.child.show() if self.child else []
         return [self.w, self.scale, self.act(), len(om.state(self, om.Frozen)), *below]
@@ -82,8 +87,33 @@ config = types.SimpleNamespace(rate=1)
 def new_unit(n):
     return Unit(NUMBERS[n], lambda: factor, Tally(ZERO), ZERO)
 
+options, weights, rates = {}, [1], {"a": 1, "b": 2}
+schedule = lambda: 1
+
+def through(read):
+    return read()
+
+inner = jit(lambda read: read())
+
+class Relay(om.Module):
+    read: object = om.field(opaque=True)
+
+    def __call__(self):
+        return self.read()
+
+def ticked():
+    trainer.ticks += 1
+    return trainer.ticks % 2
+
 class Trainer:
+    limit = 1
+
+    def scaled(self):
+        return 2 * self.rate
+
     def __init__(self, model):
+        self.rate, self.is_on, self.task, self.ticks = 1, True, "a", 0
+        self.mean, self.taps = NUMBERS[1], np.ones(2)
         self.model, self.spare = model, None
         self.parts = types.SimpleNamespace(stages=[{"net": model}])
         self.heads = [model]

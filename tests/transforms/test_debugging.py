@@ -172,7 +172,7 @@ def test_checkify_gives_the_error_and_makes_the_writes(checked):
 @pytest.mark.leaks_by_itself
 def test_an_escaped_tracer_gets_one_note():
     kept = []
-    om.filter_jit(kept.append)(X)
+    jax.jit(lambda x: kept.append(x))(X)
     with pytest.raises(jax.errors.UnexpectedTracerError) as caught:
         om.filter_jit(om.filter_vmap(lambda x: x * kept[0]))(X)
     (note,) = [note for note in caught.value.__notes__ if "Likely cause" in note]

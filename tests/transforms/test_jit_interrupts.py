@@ -3,16 +3,19 @@
 Set OBJMOD_INTERRUPTS to send more signals.
 """
 
+import asyncio
+import faulthandler
 import os
 import random
 import signal
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import objmod as om
-from tests.models import Gain, f32
+from tests.models import Gain, f32, key
 
 COUNT = int(os.environ.get("OBJMOD_INTERRUPTS", 20))
 
@@ -22,6 +25,21 @@ class Counts(om.Module):
     taps: list = om.buffer()
     table: dict = om.buffer()
     child: om.Shared
+
+
+class Run(om.Module):
+    """The same, with a stream and an optimizer. JAX makes each typed key of a result in Python."""
+
+    counts: Counts
+    rng: om.Rng
+    model: Gain
+    optimizer: om.Optimizer
+
+
+def train(run):
+    advance(run.counts)
+    grads = om.filter_grad(lambda model: model(jax.random.uniform(run.rng()) // 1 - 1))(run.model)
+    run.optimizer.update(run.model, grads)
 
 
 def advance(counts):
@@ -58,17 +76,19 @@ def interrupt_after():
 @pytest.mark.parametrize("path", ["warm", "slow"])
 def test_an_interrupt_leaves_the_state_of_before_or_after_a_call(path, donate, interrupt_after):
     counts = Counts(f32(0), [f32(0)], {"a": f32(0)}, om.Shared(f32(0)))
-    step, rng, caught = om.filter_jit(advance, donate=donate), random.Random(0), 0
+    model, stream, draws = Gain(0), om.Rng(key()), 0
+    run = Run(counts, om.Rng(key()), model, om.Optimizer(model, optax.sgd(1.0)))
+    step, rng, caught = om.filter_jit(train, donate=donate), random.Random(0), 0
 
     # A function of its own, since Python 3.13 lets a signal at the end of a loop escape a `try`.
     def step_until(handled):
         while not handled:
             if path == "slow":
                 step._function.plans.clear()
-            step(counts)
+            step(run)
 
     while caught < COUNT:
-        step(counts), step(counts)
+        step(run), step(run)
         try:
             step_until(interrupt_after(rng.uniform(1e-5, 2e-3)))
         except KeyboardInterrupt:
@@ -76,7 +96,11 @@ def test_an_interrupt_leaves_the_state_of_before_or_after_a_call(path, donate, i
         except ValueError as error:  # as jaxlib reports one that comes while it compares cache keys
             assert "KeyboardInterrupt" in str(error)
             caught += 1
-        assert len({float(array) for array in om.state(counts).values()}) == 1
+        steps = [*om.state(counts).values(), model.w, run.optimizer.step]
+        assert len({float(array) for array in steps}) == 1
+        while draws < counts.plain.item():
+            draws, _ = draws + 1, stream()
+        assert run.rng.key == stream.key
 
 
 @pytest.fixture
@@ -105,6 +129,44 @@ def test_a_signal_in_the_middle_of_a_donating_program_waits_for_its_writes(calls
         step()
         jax.effects_barrier()
     assert model.w == calls_before + 1
+
+
+def donating_step(send=None):
+    model = Gain(0)
+
+    @om.filter_jit(donate=True)
+    def step():
+        model.w += 1
+        jax.debug.callback(lambda: send and os.kill(os.getpid(), send))
+
+    return step
+
+
+def test_a_signal_that_was_held_back_reaches_an_event_loop_once():
+    async def main():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, seen.append, "signal")
+        for _ in range(2):
+            step()
+            jax.effects_barrier()
+            await asyncio.sleep(0.05)
+
+    seen, step = [], donating_step(signal.SIGTERM)
+    asyncio.run(main())
+    assert seen == ["signal"] * 2
+
+
+def test_a_handler_that_c_code_set_is_kept(tmp_path):
+    old = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with open(tmp_path / "log", "w") as log:
+        try:
+            faulthandler.register(signal.SIGUSR1, log, all_threads=False)
+            step = donating_step()
+            step(), step()
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, old)
+    assert "test_a_handler_that_c_code_set_is_kept" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize("is_set_at_first", [False, True])

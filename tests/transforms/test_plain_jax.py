@@ -412,7 +412,7 @@ def test_a_tracer_that_escapes_inside_ours_never_reaches_the_module(transform):
 @pytest.mark.leaks_by_itself
 def test_a_module_that_escaped_from_a_transform_is_reported():
     escaped = []
-    om.filter_jit(lambda x: escaped.append(Gain(jnp.sin(x))))(f32(1))
+    om.filter_checkpoint(lambda x: escaped.append(Gain(jnp.sin(x))))(f32(1))
     with pytest.raises(om.ObjmodError, match=r"Gain\.w.*escaped"):
         om.state(escaped)
 

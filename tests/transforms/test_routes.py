@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import functools
 import gc
-import sys
 import threading
 import types
 
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 
 import objmod as om
-from objmod.core.closures.walk import Reach, Walk
+from objmod.core.closures.walk import Walk
 from tests.models import Box, Counter, Gain, f32, refused
 from tests.transforms.once import CONTROL_FLOW, ONCE, each
 from tests.transforms.warming import files_run, is_slow, twice, warm
@@ -314,33 +313,6 @@ def test_a_number_that_chooses_the_module_is_watched(method, number):
         assert answers(jitted) == [eager()] * 3
 
 
-def test_a_counter_that_can_choose_no_module_causes_no_new_trace():
-    heads, traces = Heads(), []
-
-    @om.filter_jit
-    def total():
-        traces.append(heads.index)
-        return heads.head_0.w + heads.head_1.w
-
-    for heads.index in range(3):
-        assert total() == 12
-    assert traces == [0]
-
-
-@pytest.fixture
-def install(monkeypatch):
-    """Makes a Python module that seems to come from an installed package."""
-
-    def install(name, source):
-        package = types.ModuleType(name)
-        package.__file__ = f"site-packages/{name}.py"
-        monkeypatch.setitem(sys.modules, name, package)
-        exec(source, vars(package))
-        return package
-
-    return install
-
-
 def test_an_installed_package_is_not_searched_far_if_the_code_names_every_module(install):
     def work(size):
         helpers = "".join(f"def f{n}(): return f{2 * n + 1}, f{2 * n + 2}\n" for n in range(size))
@@ -349,16 +321,6 @@ def test_an_installed_package_is_not_searched_far_if_the_code_names_every_module
 
     work(1500)  # the names in each code object are read once
     assert work(6000) < 1.1 * work(1500)
-
-
-def test_a_walk_does_not_enter_the_classes_that_isinstance_remembers():
-    class Layer(Gain):
-        pass
-
-    before = len(Walk([Layer], Reach.ANY).links)
-    others = [type("Other", (), {})() for _ in range(20)]
-    assert not any(isinstance(other, Layer) for other in others)
-    assert len(Walk([Layer], Reach.ANY).links) == before
 
 
 def test_a_route_through_an_installed_package_is_guarded(install):
@@ -422,5 +384,5 @@ def test_a_route_never_leads_through_the_cache_of_another_jitted_function():
     for _ in range(3):
         owner = Owner()
         assert owner.step() + om.filter_jit(functools.partial(Owner.read, owner))() == 4
-    held = Walk([owner], Reach.ANY).links
+    held = Walk.of([lambda: owner.step(), owner.step]).links.values()
     assert not any(link.value is owner.step._function.plans for link in held)

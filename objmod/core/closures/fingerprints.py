@@ -9,14 +9,17 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from types import FunctionType, MethodType
-from typing import Any
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from objmod.core.base.node import Marks, Node
 from objmod.core.base.origins import is_installed, is_library
 from objmod.core.base.pickling import picklable, pickled_as
+from objmod.core.closures import links
+from objmod.core.closures.authors import is_trusted
+from objmod.core.closures.bytecode import names_used
 from objmod.core.closures.callables import part_names
 from objmod.core.closures.constants import (
     Refused,
@@ -25,19 +28,11 @@ from objmod.core.closures.constants import (
     is_hashed_by_value,
     refuse_changeable,
 )
-from objmod.core.closures.names import names_in
-from objmod.core.closures.walk import (
-    CONTAINERS,
-    Reach,
-    Walk,
-    cell_value,
-    is_data,
-    is_function,
-    read_keys,
-)
+from objmod.core.closures.links import CONTAINERS, cell_value, is_data
+from objmod.core.closures.values import is_constant, is_leaf, is_record
+from objmod.core.closures.walk import Walk
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, type(...), Marks})
-MOST_BYTES = 4096  # of a NumPy array whose values count, as they may be edited in place
 
 
 class Policy(enum.Enum):
@@ -51,6 +46,11 @@ class Policy(enum.Enum):
 ARGUMENT, STORED, SHALLOW = Policy
 
 
+class _Address(NamedTuple):
+    id: int
+    cls: type
+
+
 @pickled_as("Identity")
 class Identity:
     """A fingerprint that is equal only for one and the same object."""
@@ -62,7 +62,14 @@ class Identity:
         try:
             self.get = weakref.ref(value)
         except TypeError:
-            self.get = lambda: value
+            # All that is read of a plain holder is watched, so its address and class are enough.
+            is_holder = hasattr(type(value), "__slots__") and not isinstance(value, CONTAINERS)
+            held = (
+                _Address(id(value), type(value))
+                if (is_holder and not is_trusted(value)) or is_record(value)
+                else value
+            )
+            self.get = lambda: held
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,6 +78,8 @@ class Identity:
         if not isinstance(other, Identity) or self._hash != other._hash:
             return False
         value = self.get()
+        if type(value) is _Address:
+            return type(other.get()) is _Address and value == other.get()
         return value is other.get() and (value is not None or self._hash == id(None))
 
 
@@ -136,12 +145,12 @@ def _parts(value: Any, stored: bool) -> tuple[Hashable, list[Any]]:
         parts += map(cell_value, value.__closure__ or ())
         if is_library(value.__globals__.get("__name__")):
             # optax's schedules turn their own ints into floats when they are first called.
-            rebound = names_in(value.__code__).rebound if value.__closure__ else ()
+            rebound = names_used(value.__code__, "STORE_DEREF") if value.__closure__ else ()
             for index, name in enumerate(value.__code__.co_freevars, 2):
                 if name in rebound and type(parts[index]) is int:
                     parts[index] = float(parts[index])
         elif stored:
-            named = map(value.__globals__.get, names_in(value.__code__).globals)
+            named = map(value.__globals__.get, names_used(value.__code__, "LOAD_GLOBAL"))
             parts += [found for found in named if isinstance(found, Node)]
         return (value.__code__, id(value.__globals__)), parts
     if isinstance(value, MethodType | functools.partial):  # `isinstance` covers a module's method
@@ -165,37 +174,56 @@ def is_users_function(value: Any) -> bool:
     return type(value) is FunctionType and not is_installed(value.__globals__.get("__name__"))
 
 
-def surface(value: Any) -> Hashable:
-    """A fingerprint of `value` apart from what a walk finds inside it."""
-    if is_function(value):
-        return value.__code__, id(value.__globals__)
-    if issubclass(cls := type(value), CONTAINERS):
-        return Identity(value) if is_data(value) else cls
-    if cls is np.ndarray and value.nbytes <= MOST_BYTES:
-        return value.dtype, value.shape, value.tobytes()
-    is_wrapper = "_fn" in part_names(value)  # a transform of ours
-    if is_wrapper or isinstance(value, MethodType | functools.partial):
-        return cls
-    return _by_content(value, SHALLOW, ())
+def surface(link: links.Link, walk: Walk) -> Hashable:
+    """What must be the same in another value of a link, beside the links that start from it."""
+    return link.contents or surface_by(how_to_compare(link.value, walk), link.value)
+
+
+class Comparison(enum.Enum):
+    """How a link's value is compared with the one that a walk found."""
+
+    VALUE = "It is a constant, or a value of a library's. An equal one will do."
+    CONTENTS = "It is a small NumPy array, which may be edited in place."
+    CLASS = "Any object of its class will do, since all that is read of it has links of its own."
+    IDENTITY = "Only the very same object will do."
+
+
+def how_to_compare(value: Any, walk: Walk) -> Comparison:
+    cls = type(value)
+    if is_constant(value):
+        return Comparison.VALUE
+    if links.is_small_array(value):
+        return Comparison.CONTENTS
+    is_opaque = is_leaf(value) or issubclass(cls, (Node, type, ModuleType, enum.Enum, CodeType))
+    if is_opaque or id(value) in walk.unseen:
+        return Comparison.IDENTITY
+    if id(value) not in walk.identified:
+        return Comparison.CLASS
+    is_value = is_frozen_dataclass(value) or (is_trusted(value) and not issubclass(cls, CONTAINERS))
+    return Comparison.VALUE if is_value and not part_names(value) else Comparison.IDENTITY
+
+
+def surface_by(comparison: Comparison, value: Any) -> Hashable:
+    if comparison is Comparison.VALUE:
+        return _by_content(value, SHALLOW, ())
+    if comparison is Comparison.CONTENTS:
+        return links.contents(value) if links.is_small_array(value) else None
+    return type(value) if comparison is Comparison.CLASS else Identity(value)
 
 
 def _surroundings(function: Any) -> Hashable:
-    """A fingerprint of all that a function names: its globals, its helpers' too."""
-    walk = Walk([function], Reach.READ)
+    """A fingerprint of all that a function reads: its globals, its helpers' too."""
+    walk, numbers = Walk.of([function]), {id(function): 0}
+    watched = [link for link in walk.links.values() if link.is_watched]
     return tuple(
-        (holder, key, value if read is read_keys else surface(value), walk.first.get(id(value)))
-        for holder, read, key, value in walk.links
+        (
+            numbers.setdefault(id(link.holder), len(numbers)),
+            link.source,
+            link.key,
+            surface(link, walk),
+        )
+        for link in watched
     )
-
-
-def mutable_parts(value: Any) -> list[Any]:
-    """The containers and the rebound variables in the closures of the user's code in `value`."""
-    found = []
-    for function in filter(is_users_function, parts_within(value)):
-        found += [x for x in parts_within(function) if isinstance(x, list | dict)]
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        found += [cell for name, cell in cells if name in names_in(function.__code__).rebound]
-    return found
 
 
 def parts_within(value: Any) -> list[Any]:
@@ -207,17 +235,6 @@ def parts_within(value: Any) -> list[Any]:
         found |= new
         pending += new.values()
     return pending
-
-
-def changeable_within(value: Any) -> list[Any]:
-    """The functions, cells, lists and dicts that could change the fingerprint of `value`."""
-    found: list[Any] = []
-    for part in () if type(value) in ATOMS else parts_within(value):
-        if isinstance(part, list | dict) and not is_data(part):
-            found.append(part)
-        elif type(part) is FunctionType and not is_library(part.__globals__.get("__name__")):
-            found += [*(part.__closure__ or ()), *filter(is_users_function, [part])]
-    return found
 
 
 def _is_filter(value: Any) -> bool:

@@ -1,361 +1,267 @@
-"""What code can reach other than through its arguments.
+"""A *walk* finds every link that some code may read, without running any of it.
 
-A *link* is one step: a closure variable, a global, an attribute or an item. A *route* is a chain
-of links from a *root*. A `Walk` lists the links from some roots, each with the way to read it
-again, and runs none of the user's code.
+It follows each function's statements (`bytecode.py`) with the objects that the function will really
+meet, and into the functions that it calls. It ignores their order and takes every branch, so it
+may find too much, but never too little. It is built in layers: `containers.py`, `attributes.py`,
+`crowds.py`, `passing.py`, `calls.py`, `operations.py`, and this file, which reads the functions.
 """
 
-import enum
-import gc
-import sys
-import weakref
-from collections import deque
+import importlib.util
+import inspect
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
-from types import (
-    CellType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    GeneratorType,
-    MemberDescriptorType,
-    ModuleType,
-    SimpleNamespace,
-)
-from typing import Any, NamedTuple
-
-import jax
-import jax.core
-import numpy as np
-
-from objmod.core.base.node import Node
-from objmod.core.base.origins import is_installed, is_library
-from objmod.core.closures.names import names_in
-
-UNBOUND = object()
-CONTAINERS = tuple, list, dict, deque, set
-
-_MOST_ITEMS = 1000
-_NEAR = 1000  # links, after which `Reach.ANY` enters no more of other people's code
-_FAR = 10_000  # after which no wide walk enters their code or their objects
-_DEAD_ENDS = (
-    *(type(None), int, float, complex, str, bytes, enum.Enum, np.ndarray, np.generic, np.dtype),
-    *(jax.Array, jax.core.Tracer, CodeType, FrameType, GeneratorType),
-)
-# Where methods, partials, properties, transforms and wrapped dicts keep what they stand for.
-_WRAPPED = (
-    *("__func__", "__self__", "__wrapped__", "func", "args", "keywords", "fget"),
-    *("_target", "_fn", "_options", "fwd", "bwd", "jvp", "data", "maps"),
-)
-# These lead to the whole process, but not to modules.
-_MACHINERY = "logging", "jaxlib", "threading", "_pytest", "IPython", "_abc"
-_NOT_RUN_BY_CALLS = "__init__", "__post_init__", "__repr__", "__annotate_func__"
-
-
-class Reach(enum.Enum):
-    """How far a walk goes."""
-
-    OWN = "The variables of the roots, which are functions, and the containers in those."
-    READ = "All that the user's code names, but for what it writes to. Modules are not entered."
-    NAMED = "All that the user's code names, and the fields of modules."
-    ANY = "Every attribute, named or not, the roots' own packages, and the nearest of other ones."
-    INSTALLED = "As ANY, but going ten times as far into other packages."
-
-
-class Link(NamedTuple):
-    """`read(links[holder].value, key)` gave `value`. A root has no holder."""
-
-    holder: int | None
-    read: Callable[[Any, Any], Any]
-    key: Any
-    value: Any
-
-
-def cell_value(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return UNBOUND
-
-
-def read_cell(function: Any, name: str) -> Any:
-    return cell_value(cell_of(function, name))
-
-
-def cell_of(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)]
-
-
-def read_global(function: Any, name: str) -> Any:
-    return function.__globals__.get(name, UNBOUND)
-
-
-def read_attribute(holder: Any, name: str) -> Any:
-    return _attributes(holder).get(name, UNBOUND)
-
-
-def read_slot(holder: Any, slot: Any) -> Any:
-    try:
-        return slot.__get__(holder)
-    except AttributeError:
-        return UNBOUND
-
-
-def read_item(container: Any, key: Any) -> Any:
-    if isinstance(container, dict):
-        return dict.get(container, key, UNBOUND)
-    return container[key] if key < len(container) else UNBOUND
-
-
-def read_keys(container: Any, _: None) -> Any:
-    if not isinstance(container, dict | set) or len(container) > _MOST_ITEMS:
-        return len(container)
-    return *container, *map(type, container)  # 1 equals True
-
-
-def read_with(holder: Any, getter: Callable[[Any], Any]) -> Any:
-    return getter(holder)
-
-
-def _read_wrapped(holder: Any, name: str) -> Any:
-    return getattr(holder, name, None)
-
-
-def _read_import(_: Any, name: str) -> Any:
-    return sys.modules.get(name)
-
-
-def _read_target(pointer: Any, _: None) -> Any:
-    return pointer.get(None) if type(pointer) is ContextVar else pointer()
-
-
-def _read_element(array: Any, index: int) -> Any:
-    return array.item(index) if index < array.size else UNBOUND
-
-
-def _read_referent(holder: Any, index: int) -> Any:
-    return read_item(gc.get_referents(holder), index)
-
-
-def _attributes(holder: Any) -> Any:
-    cls: Any = type(holder)
-    if issubclass(cls, Node):
-        return holder._objmod_values
-    try:
-        return cls.__getattribute__(holder, "__dict__")
-    except (AttributeError, ReferenceError, TypeError):
-        return {}
-
-
-def is_function(value: Any) -> bool:
-    """A module's class holds its methods in descriptors that pass for functions."""
-    cls = type(value)
-    is_ours = hasattr(cls, "_objmod_parts")
-    return cls is FunctionType or (is_ours and isinstance(value, FunctionType))
-
-
-def _origin(namespace: Any) -> Any:
-    """The name of the Python module that a class, or a Python module, comes from."""
-    return _attributes(namespace).get(
-        "__module__" if issubclass(type(namespace), type) else "__name__"
-    )
-
-
-def _package_of(root: Any) -> str:
-    code = root if is_function(root) or issubclass(type(root), type) else type(root)
-    return str(code.__module__).partition(".")[0]
-
-
-def is_data(container: Any) -> bool:
-    """Whether a container is too large to look through on each call, going by its first item."""
-    size = 1
-    while isinstance(container, CONTAINERS) and container and size <= _MOST_ITEMS:
-        size *= len(container)
-        if size < 32:  # a few items need not be alike, and each is judged when it is reached
-            break
-        container = next(iter(items_of(container)))
-        size += 1  # so that a container that holds itself ends the loop
-    return size > _MOST_ITEMS + 1
-
-
-def items_of(container: Any) -> Iterable[Any]:
-    return dict.values(container) if isinstance(container, dict) else container
-
-
-class Walk:
-    """The `links` from `roots`, which come first. Data sets are passed over unless asked for."""
-
-    def __init__(self, roots: Iterable[Any], reach: Reach, with_data: bool = False):
-        self.links = [Link(None, read_item, index, root) for index, root in enumerate(roots)]
-        self.first: dict[int, int] = {}  # by the id of each object, the link that first gave it
-        self.data: list[Any] = []
-        self._reach, self._with_data = reach, with_data
-        self._is_wide = reach in (Reach.ANY, Reach.INSTALLED)
-        self._packages = {_package_of(x.value) for x in self.links} if self._is_wide else ()
-        self._made: set[tuple[int, Any, Any]] = set()
-        self._only_keys: dict[int, frozenset[str]] = {}
-        self.names: set[str] = set()
-        self._optional: set[str] = set()
-        self._holders: list[int] = []
-        done = 0
-        while done < len(self.links):
-            self._visit(done)
-            done += 1
-            if done == len(self.links):  # the code that was just found may name more attributes
-                for holder in self._holders:
-                    self._add_attributes(holder)
-
-    @property
-    def modules(self) -> dict[int, Node]:
-        return {id(x.value): x.value for x in self.links if issubclass(type(x.value), Node)}
-
-    def routes_to(self, ends: Iterable[int]) -> set[int]:
-        """The links `ends`, and every link by which one of their holders can be reached."""
-        sightings: dict[int, list[int]] = {}
-        for index, link in enumerate(self.links):
-            sightings.setdefault(id(link.value), []).append(index)
-        found = list(ends)
-        for index in found:
-            if (holder := self.links[index].holder) is not None:
-                found += sightings.pop(id(self.links[holder].value), ())
-        return set(found)
-
-    def path(self, index: int) -> str:
-        """A route in the words of the code, from its last variable."""
-        holder, read, key, value = self.links[index]
-        if holder is None:
-            return getattr(value, "__name__", "") if is_function(value) else type(value).__name__
-        if read in (read_cell, read_global, _read_import):
-            return key
-        steps = {read_item: f"[{key!r}]", read_attribute: f".{key}"}
-        return self.path(holder) + (
-            f".{key.__name__}" if read is read_slot else steps.get(read, "")
-        )
-
-    def _add(self, holder: int, read: Callable[[Any, Any], Any], keys: Iterable[Any]) -> None:
-        for key in keys:
-            if (holder, read, key) not in self._made:
-                self._made.add((holder, read, key))
-                self.links.append(Link(holder, read, key, read(self.links[holder].value, key)))
-
-    def _visit(self, index: int) -> None:
-        value = self.links[index].value
-        cls = type(value)
-        holds_objects = cls is np.ndarray and value.dtype == object and value.size <= _MOST_ITEMS
-        if cls is object or (issubclass(cls, _DEAD_ENDS) and not holds_objects):
-            return
-        first = self.first.setdefault(id(value), index)
-        if issubclass(cls, CONTAINERS):
-            self._add_items(first, self._only_keys.get(index))
-        if first != index or cls in CONTAINERS:
-            return
-        if self._reach is Reach.OWN and self.links[index].holder is not None:
-            return
-        if is_function(value):
-            self._add_variables(index)
-        elif holds_objects:
-            self._add(index, _read_element, range(value.size))
-        elif issubclass(cls, weakref.ref | ContextVar):
-            self._add(index, _read_target, [None])
-        elif issubclass(cls, type | ModuleType):
-            if self._is_users(_origin(value)):
-                self._holders.append(index)
-                self._add(index, getattr, ["__bases__"] if issubclass(cls, type) else [])
-        elif not self._is_too_far(cls):
-            self._add_parts(index)
-
-    def _is_too_far(self, cls: type) -> bool:
-        """Other people's objects may lead to the whole process."""
-        is_far = self._is_wide and len(self.links) > _FAR and cls is not SimpleNamespace
-        return is_far and is_installed(str(cls.__module__))
-
-    def _is_users(self, module_name: Any) -> bool:
-        if type(module_name) is not str:
-            return False
-        limit = _FAR if self._reach is Reach.INSTALLED else _NEAR
-        is_near = self._is_wide and len(self.links) < limit
-        if is_near or module_name.partition(".")[0] in self._packages:
-            return not is_library(module_name)
-        return not is_installed(module_name)
-
-    def _add_items(self, index: int, only: frozenset[str] | None) -> None:
-        container = self.links[index].value
-        if only and isinstance(container, dict) and not self._is_wide:
-            return self._add(index, read_item, sorted(only))
-        self._add(index, read_keys, [None])
-        if is_data(container) and not self._with_data:
-            self.data.append(container)
-        elif not isinstance(container, set):
-            keys = [*container] if isinstance(container, dict) else range(len(container))
-            self._add(index, read_item, keys)
-
-    def _add_variables(self, index: int) -> None:
-        function = self.links[index].value
-        code = function.__code__
-        if defaults := [n for n in ("__defaults__", "__kwdefaults__") if getattr(function, n)]:
-            self._add(index, getattr, [] if self._reach is Reach.OWN else defaults)
-        names, start = names_in(code), len(self.links)
-        written = names.rebound | names.edited if self._reach is Reach.READ else ()
-        self._add(index, read_cell, [name for name in code.co_freevars if name not in written])
-        if self._reach is not Reach.OWN and not self._is_users(
-            function.__globals__.get("__name__")
-        ):
-            return
-        self._add(index, read_global, [name for name in names.globals if name not in written])
-        for number, link in enumerate(self.links[start:], start):
-            self._only_keys[number] = names.keys.get(link.key, frozenset())
-        if self._reach is not Reach.OWN:
-            self._add(index, _read_import, names.imports)
-            self._add(index, getattr, ["__globals__"] if self._scans_globals(names.globals) else [])
-            self.names |= names.attributes.difference(written)
-            if self._reach is Reach.READ:  # a wider walk has too many holders to ask each
-                self._optional |= names.optional.difference(written)
-            self._holders += [index] if _attributes(function) else []
-
-    def _scans_globals(self, names: tuple[str, ...]) -> bool:
-        return self._is_wide and "globals" in names
-
-    def _add_parts(self, index: int) -> None:
-        value = self.links[index].value
-        cls = type(value)
-        is_machinery = str(cls.__module__).startswith(_MACHINERY) or hasattr(
-            cls, "_objmod_is_cache"
-        )
-        if self._is_users(cls.__module__):
-            self._add(index, read_with, [type])
-        if issubclass(cls, Node):
-            fields = _attributes(value) if self._reach is Reach.NAMED else ()
-            return self._add(index, read_attribute, [*fields])
-        present = [n for n in _WRAPPED if hasattr(cls, n) or n in _attributes(value)]
-        if is_library(cls.__module__):
-            self._add(index, _read_wrapped, present)
+from types import CodeType, FunctionType
+from typing import Any, Self
+
+from objmod.core.closures import links
+from objmod.core.closures.authors import is_installed_code
+from objmod.core.closures.bytecode import Expression, statements_in
+from objmod.core.closures.flows import UNKNOWN, Arguments, Flow, Inner
+from objmod.core.closures.links import UNBOUND, Link
+from objmod.core.closures.links import cell_value as cell_value
+from objmod.core.closures.operations import Operations
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SEEING_VARIABLES = "locals", "vars", "eval", "exec"
+
+
+class Frame:
+    """One function, with what all of its calls may give each variable."""
+
+    def __init__(
+        self, code: CodeType, function: FunctionType, outer: "Frame | None", results: Flow
+    ):
+        self.code, self.outer, self.results = code, outer, results
+        self.function = function  # the outermost one, which has the globals and the cells
+        self.variables: dict[str, Flow] = {}
+        self.values: dict[Expression, Flow] = {}
+
+
+class Walk(Operations):
+    """Give it some roots and `settle` it. `close` it afterwards, as a `with` block does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frames: dict[int, Frame] = {}
+        self.started: set[CodeType] | None = set()  # the installed code that is read; `None` if all
+        self.waiting: dict[CodeType, list[Callable[[], None]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.waiting.clear()
+        self.close()
+
+    @classmethod
+    def of(cls, roots: Iterable[Any]) -> Self:
+        """The finished walk of roots that may be used in any way."""
+        with cls() as walk:
+            walk.flow(roots).each(walk.passed.add)
+            walk.settle()
+        return walk
+
+    def start(self, code: CodeType) -> None:
+        """Read an installed function that is about to run."""
+        if self.started is not None and code not in self.started:
+            self.started.add(code)
+            for resume in self.waiting.pop(code, ()):
+                resume()
+            self.settle()
+
+    def start_all(self) -> None:
+        self.started = None
+        while self.waiting:
+            for resume in self.waiting.popitem()[1]:
+                resume()
+        self.settle()
+
+    def enter(self, function: FunctionType | Inner, arguments: Arguments, results: Flow) -> None:
+        if isinstance(function, Inner):
+            code, outer = function.code, function.frame
         else:
-            self._add(index, read_attribute, {"__wrapped__"}.intersection(present))
-        if not is_machinery:
-            self._holders.append(index)
-        if not is_machinery and self._is_wide and is_library(cls.__module__):
-            parts = enumerate(gc.get_referents(value))  # what C code holds, as a cache does
-            self._add(index, _read_referent, [n for n, x in parts if x is not _attributes(value)])
+            code, outer = self.watch(function, links.PART, "__code__"), None
+            is_started = self.started is None or code in self.started
+            if not is_started and is_installed_code(function.__globals__):
+                waiting = self.waiting.setdefault(code, [])
+                return waiting.append(lambda: self.enter(function, arguments, results))
+        if (frame := self.frames.get(id(function))) is None:
+            outermost = function.frame.function if isinstance(function, Inner) else function
+            frame = self.frames[id(function)] = Frame(code, outermost, outer, self.flow())
+            for statement in statements_in(code):
+                self._evaluate(statement, frame)
+        self._bind_arguments(frame, arguments)
+        if code.co_flags & _SUSPENDS:
+            results.add(UNKNOWN)
+        frame.results.each(self.passed.add if code.co_flags & _SUSPENDS else results.add)
 
-    def _add_attributes(self, index: int) -> None:
-        holder = self.links[index].value
-        cls, own = type(holder), _attributes(holder)
-        if issubclass(cls, type | ModuleType) and not self._is_users(_origin(holder)):
-            return  # the walk has gone too far for it since
-        is_any = self._is_wide and not issubclass(cls, ModuleType)
+    def _bind_arguments(self, frame: Frame, arguments: Arguments) -> None:
+        code = frame.code
+        count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+            code.co_flags & inspect.CO_VARKEYWORDS
+        )
+        names = code.co_varnames[:named]
+        given = dict(zip(names[:count], arguments.positional, strict=False))
+        for name, flow in [*given.items(), *arguments.keywords]:
+            flow.each(self._variable_flow(frame, name).add if name in names else self.passed.add)
+        for flow in arguments.positional[count:]:
+            flow.each(self.passed.add)
+        given |= arguments.keywords
+        for index, name in enumerate(code.co_varnames[: named + starred]):
+            if name in given and index < named:
+                continue
+            variable = self._variable_flow(frame, name)
+            if arguments.is_partial or frame.outer or index >= named:
+                variable.add(UNKNOWN)
+            if frame.outer is None and index < named:
+                part, key = (
+                    ("__defaults__", index - count) if index < count else ("__kwdefaults__", name)
+                )
+                defaults = self.watch(frame.function, links.PART, part)
+                if defaults is not None:
+                    self.read_item(defaults, key, variable)
 
-        def is_wanted(name: Any, value: Any) -> bool:
-            if type(name) is str and name.startswith("__"):  # Python calls these without a name
-                return issubclass(cls, type) and name not in _NOT_RUN_BY_CALLS and callable(value)
-            return is_any or name in self.names
+    def _place_of(self, frame: Frame, name: str) -> Flow | Link:
+        """The flow of a local variable, or the link to one that existed before the call."""
+        while name in frame.code.co_freevars:
+            if frame.outer is None:
+                return self.link(frame.function, links.CELL, frame.code.co_freevars.index(name))
+            frame = frame.outer
+        return self._variable_flow(frame, name)
 
-        self._add(index, read_attribute, [n for n, x in list(own.items()) if is_wanted(n, x)])
-        if not issubclass(cls, type | ModuleType | FunctionType):  # one may be added later
-            self._add(index, read_attribute, sorted(self._optional))
-        bases = holder.__mro__[1:] if issubclass(cls, type) else cls.__mro__
-        for base in [base for base in bases if self._is_users(base.__module__)]:
-            for name, value in vars(base).items():
-                if type(value) is MemberDescriptorType and not issubclass(cls, type):
-                    self._add(index, read_slot, [value] if is_wanted(name, None) else [])
-                elif name in self.names and not hasattr(type(value), "__get__"):
-                    self._add(index, read_attribute, [name])  # it may come to hide the class's
+    def _variable_flow(self, frame: Frame, name: str) -> Flow:
+        return frame.variables.get(name) or frame.variables.setdefault(name, self.flow())
+
+    def _global_link(self, frame: Frame, name: str) -> Link:
+        return self.link(self.watch(frame.function, links.GLOBALS), links.ENTRY, name)
+
+    def _evaluate(self, expression: Expression | None, frame: Frame) -> Flow:
+        if expression is None:
+            return self.unknown
+        if (found := frame.values.get(expression)) is None:
+            found = getattr(self, f"_on_{expression.form}")(frame, *expression[1:]) or self.unknown
+            frame.values[expression] = found
+        return found
+
+    def _each(self, frame: Frame, operands: Any, act: Callable[..., Any]) -> None:
+        """Call `act` with each value of one operand, or with each pair of values of two."""
+        first, *rest = [self._evaluate(operand, frame) for operand in operands]
+        first.each((lambda x: rest[0].each(lambda y: act(x, y))) if rest else act)
+
+    # Expressions
+
+    def _on_constant(self, _: Frame, __: Any, detail: Any) -> Flow:
+        return self.only(detail[1])
+
+    def _on_variable(self, frame: Frame, _: Any, name: str) -> Flow:
+        place = self._place_of(frame, name)
+        return self.read(place) if isinstance(place, Link) else place
+
+    def _on_global(self, frame: Frame, _: Any, name: str) -> Flow:
+        found = self.read_entry(link := self._global_link(frame, name))
+        if link.value is not UNBOUND or name not in frame.function.__builtins__:
+            return found
+        either = self.flow([frame.function.__builtins__[name]])
+        found.each(either.add)
+        return either
+
+    def _on_imported(self, frame: Frame, _: Any, detail: Any) -> Flow:
+        name, level, takes_names = detail
+        try:
+            package = frame.function.__globals__.get("__package__")
+            name = importlib.util.resolve_name("." * level + name, package)
+        except ImportError:
+            return self.unknown
+        name = name if takes_names else name.partition(".")[0]
+        return self.read(self.link(frame.function, links.IMPORTED, name))
+
+    def _on_attribute(self, frame: Frame, operands: Any, name: str) -> Flow:
+        found = self.flow()
+        self._each(frame, operands, lambda holder: self.attribute(holder, name, found))
+        return found
+
+    def _on_item(self, frame: Frame, operands: Any, _: None) -> Flow:
+        found = self.flow()
+        self._each(frame, operands, lambda container, key: self.subscript(container, key, found))
+        return found
+
+    def _on_function(self, frame: Frame, _: Any, code: CodeType) -> Flow:
+        return self.only(self.token(Inner, code, frame))
+
+    def _on_call(self, frame: Frame, operands: Any, keywords: tuple[str, ...]) -> Flow:
+        callees, *given = [self._evaluate(operand, frame) for operand in operands]
+        builtin = operands[0].detail if operands[0] and operands[0].form == "global" else None
+        if builtin == "globals":
+            return self.only(self.watch(frame.function, links.GLOBALS))
+        if builtin == "super" and not given and frame.code.co_argcount:
+            given = [self.unknown, self._variable_flow(frame, frame.code.co_varnames[0])]
+        if builtin in _SEEING_VARIABLES and (builtin != "vars" or not given):
+            self._see_variables(frame, sees_globals=builtin in ("eval", "exec"))
+        split, results = len(given) - len(keywords), self.flow()
+        arguments = Arguments(
+            tuple(given[:split]), tuple(zip(keywords, given[split:], strict=True))
+        )
+        self.call_each(callees, arguments, results)
+        return results
+
+    def _see_variables(self, frame: Frame, sees_globals: bool) -> None:
+        code = frame.code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            self._on_variable(frame, (), name).each(self.passed.add)
+        if sees_globals:
+            self.passed.add(self.watch(frame.function, links.GLOBALS))
+            self.every_attribute(UNKNOWN).each(self.passed.add)
+
+    # Statements
+
+    def _on_pass_on(self, frame: Frame, operands: Any, _: None) -> None:
+        for operand in operands:
+            self._evaluate(operand, frame).each(self.passed.add)
+
+    _on_sum = _on_pass_on
+
+    def _on_use(self, frame: Frame, operands: Any, _: None) -> None:
+        for operand in operands:
+            self._evaluate(operand, frame)
+
+    def _on_identify(self, frame: Frame, operands: Any, _: None) -> None:
+        for operand in operands:
+            self._evaluate(operand, frame).each(self.identify)
+
+    def _on_show(self, frame: Frame, operands: Any, _: None) -> None:
+        for operand in operands:
+            self._evaluate(operand, frame).each(self.show)
+
+    def _on_test(self, frame: Frame, operands: Any, _: None) -> None:
+        self._each(frame, operands, self.measure)
+
+    def _on_contains(self, frame: Frame, operands: Any, _: None) -> None:
+        self._each(frame, operands, self.contain)
+
+    def _on_reflect(self, frame: Frame, operands: Any, _: None) -> None:
+        self._each(frame, operands, lambda x: self.every_attribute(x).each(self.passed.add))
+
+    def _on_give(self, frame: Frame, operands: Any, _: None) -> None:
+        self._each(frame, operands, frame.results.add)
+
+    def _on_count(self, frame: Frame, operands: Any, _: None) -> None:
+        self._store(frame, operands[0], None, is_count=True)
+
+    def _on_assign(self, frame: Frame, operands: Any, _: None) -> None:
+        self._store(frame, *operands, is_count=False)
+
+    def _store(self, frame: Frame, place: Expression, value: Any, is_count: bool) -> None:
+        form, operands, name = place
+        values = self._evaluate(value, frame)
+        if form == "attribute":
+            self._each(frame, operands, lambda x: self.assign_attribute(x, name, is_count))
+        elif form == "item":
+            self._each(frame, operands, lambda x, key: self.assign_item(x, key, is_count))
+        else:
+            find = self._place_of if form == "variable" else self._global_link
+            if isinstance(target := find(frame, name), Flow):
+                if is_count:
+                    target.each(self.passed.add)
+                return values.each(target.add)
+            self.assign_link(target, is_count)
+        values.each(self.passed.add)

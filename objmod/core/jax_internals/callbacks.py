@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.extend.core as jex
 from jax.extend.linear_util import WrappedFun
 
-from objmod.core.closures.walk import cell_value
+from objmod.core.closures.links import cell_value
 
 # What JAX's wrappers hold for their own use: their trace, their results so far, and names.
 _BOOKKEEPING = "DynamicJaxprTrace", "Store", "EqualStore", "DebugInfo", "object"

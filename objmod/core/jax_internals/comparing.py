@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.linear_util import WrappedFun
 
 from objmod.core.closures.fingerprints import Identity, fingerprint
+from objmod.core.closures.links import contents, is_small_array
 from objmod.core.jax_internals.jaxprs import is_jaxpr
 
 
@@ -16,6 +17,22 @@ def jaxpr_fingerprint(jaxpr: Any) -> tuple[Hashable, set[str]]:
     """Equal for jaxprs of equal operations; and the primitives whose functions it leaves out."""
     left_out: set[str] = set()
     return _operations(jaxpr, left_out, {}), left_out
+
+
+def inner_constants(jaxpr: Any) -> list[Any]:
+    """The arrays that the jaxprs inside this one have closed over."""
+    found, seen = [], set()
+    for outer in (pending := [jaxpr]):
+        for eqn in outer.eqns:
+            for inner in filter(is_jaxpr, eqn.params.values()):
+                found += getattr(inner, "consts", ())
+                pending += [] if id(inner) in seen else [inner]
+                seen.add(id(inner))
+    return found
+
+
+def _constant(array: Any) -> Hashable:
+    return contents(array) if is_small_array(array) else Identity(array)
 
 
 def _operations(jaxpr: Any, left_out: set[str], known: dict[int, Hashable]) -> Hashable:
@@ -33,7 +50,7 @@ def _operations(jaxpr: Any, left_out: set[str], known: dict[int, Hashable]) -> H
     def parameter(primitive: str, value: Any) -> Hashable:
         if is_jaxpr(value):
             if id(value) not in known:
-                constants = tuple(map(Identity, getattr(value, "consts", ())))
+                constants = tuple(map(_constant, getattr(value, "consts", ())))
                 known[id(value)] = _operations(value, left_out, known), constants
             return known[id(value)]
         if isinstance(value, tuple | list):

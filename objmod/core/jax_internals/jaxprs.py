@@ -52,7 +52,7 @@ def _edited(jaxpr: Any, inputs: list[Any], eqns: list[Any]) -> Any:
 
 def is_jaxpr(value: Any) -> bool:
     """Older JAX has two classes: a closed jaxpr has `consts`, and an open one does not."""
-    return isinstance(value, jex.Jaxpr | jex.ClosedJaxpr)
+    return isinstance(value, jex.Jaxpr | jex.ClosedJaxpr)  # pyright: ignore
 
 
 def input_and_output_types(jaxpr: Any) -> tuple[list[Any], list[Any]]:

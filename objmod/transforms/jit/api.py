@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 from objmod.core.base.errors import BadValueError
 from objmod.core.base.pickling import pickled_as
 from objmod.core.jax_internals.traces import EAGER, current_trace
-from objmod.core.scopes.scope import local
+from objmod.core.scopes.scope import local, read_listeners
 from objmod.core.scopes.tokens import watch_notes
 from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled
 from objmod.lifting.programs import run_afresh
@@ -36,17 +36,21 @@ def _jit(function: Function, args: Any, kwargs: Any, is_top_level: bool) -> Any:
     if watch_notes() and all(x is None for n, x in function.options.items() if n != "donate"):
         return run_afresh(function.call, (function.held, args, kwargs), {})
     sources = Sources(function.leaves.arrays, args, kwargs, function.is_edited)
-    if is_top_level and (result := function.plans.run_filed(sources)) is not MISS:
+    if (
+        is_top_level
+        and not read_listeners
+        and (result := function.plans.run_filed(sources)) is not MISS
+    ):
         return result
     arguments = function.flatten(args, kwargs)
     # Under another transform, the caller may still need the old arrays.
     may_donate = is_top_level and function.options["donate"]
     donate = may_donate and not is_checking_numbers()
-    is_passing = is_top_level and not function.plans.is_worth_making(arguments.modules)
-    if is_passing and (result := function.repeat(arguments, donate)) is not MISS:
+    models_are_short_lived = is_top_level and not function.plans.is_worth_making(arguments.modules)
+    if models_are_short_lived and (result := function.repeat(arguments, donate)) is not MISS:
         return result
     entry, call = function.prepare(arguments, args, kwargs)
-    if is_passing:
+    if models_are_short_lived:
         function.latest = shapes_of(call.arguments), weakref.ref(entry)
     elif is_top_level:
         function.plans.add(entry, call, sources, may_donate)
@@ -62,7 +66,8 @@ class _Jitted(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if is_top_level := local.scope is None and current_trace() is EAGER:
-                for plan in self._function.plans.recent:
+                # A plan's reads would go unheard, and this may be a worker of a trace.
+                for plan in () if read_listeners else self._function.plans.recent:
                     if (result := plan(args, kwargs)) is not MISS:
                         return result
             return _jit(self._current(), args, kwargs, is_top_level)
@@ -154,10 +159,11 @@ def filter_jit(
 ) -> Any:
     """`jax.jit` for functions that use modules, whether as arguments or captured.
 
-    Arrays are traced and everything else is static. New weights are seen without a new trace. A
-    new static value or structure traces again, as does rebinding a variable that `fn` names, or
-    a link by which it reaches a module. The result has the methods `trace`, `lower`, `eval_shape`
-    and `clear_cache`, and `.lower(*args).compile()` is called like `fn`.
+    Arrays are traced and everything else is static. New weights are seen without a new trace.
+    Whatever else the code reads from outside is watched: when any of it changes, `fn` is traced
+    again, and is compiled again only if its operations differ. The result has the methods
+    `trace`, `lower`, `eval_shape` and `clear_cache`, and `.lower(*args).compile()` is called like
+    `fn`.
 
     Args:
         fn: A function, a callable module or a bound method.

@@ -1,303 +1,237 @@
-"""A plan's *guards*: the lines that check a call against an earlier one, and find its arrays.
+"""Guards: the checks that all which a trace read from outside is as it was.
 
-What modules hold is checked by identity, and JAX's own dispatch checks the types of their arrays.
+A guard reads one link again, from the value that an earlier guard found, and compares. Guards are
+lines of Python, which the slow path runs as a function and a plan runs inline, so the two cannot
+disagree. They start from roots that each call supplies, and so keep no module alive.
 """
 
+import builtins
+import functools
+import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from operator import is_
-from types import CellType, FunctionType
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
-import jax
+from objmod.core.base.node import Node
+from objmod.core.closures import links
+from objmod.core.closures.fingerprints import Comparison, Identity, how_to_compare, surface_by
+from objmod.core.closures.links import Link, Source
+from objmod.core.closures.paths import Paths
+from objmod.core.closures.values import is_constant
+from objmod.core.graphs.outlines import Outline
+from objmod.core.trees.messages import describe
+from objmod.core.trees.tree import is_array
+from objmod.lifting.reads import Reads
 
-from objmod.core.base.node import MARKS, FieldId, Node
-from objmod.core.closures.fingerprints import (
-    ATOMS,
-    STORED,
-    Identity,
-    changeable_within,
-    fingerprint,
-)
-from objmod.core.closures.walk import (
-    UNBOUND,
-    Reach,
-    Walk,
-    cell_value,
-    read_attribute,
-    read_cell,
-    read_global,
-    read_item,
-    read_keys,
-)
-from objmod.core.jax_internals.array_types import TYPE_ATTRIBUTE
-from objmod.core.scopes.scope import marks_written
-from objmod.core.scopes.slots import Slot
-from objmod.core.trees.tree import (
-    ARRAY,
-    Leaves,
-    Skeleton,
-    is_array,
-    is_immutable,
-    keyed_children,
-    leaves_of,
-    open_container,
-    static_fields,
-)
-from objmod.transforms.jit.routes import Guard, mutable_identities, on_all
-
-_MOST_UNROLLED = 256  # a larger container is checked by a loop, or plans would be slow to compile
+# The sources that say no more than where to look next, so that their values need no check.
+_STEPS = *links.NAMESPACES, links.REFERENTS
 
 
-# The commonest readers, written out. The guards before them have checked the holder's class.
-_INLINED: dict[Any, str] = {
-    (read_global, FunctionType): "{holder}.__globals__.get({key}, {unbound})",
-    (read_item, dict): "{holder}.get({key}, {unbound})",
-}
-for _sequence in (tuple, list):
-    _INLINED[read_item, _sequence] = "{holder}[{key}] if {key} < len({holder}) else {unbound}"
-    _INLINED[read_keys, _sequence] = "len({holder})"
+class Guard(NamedTuple):
+    holder: int | None  # an earlier guard, or `None` if `key` is the number of a root
+    source: Source | None
+    key: Any
+    comparison: Comparison | None
+    expected: Hashable
+    get: Callable[[], Any] | None  # gives the value that was found, if that is still known
+    same_as: int | None  # an earlier guard that must find the very same object
+    path: str
+    description: str
 
 
-def _reading(read: Any, holder: Any, key: Any) -> str:
-    """The code for `read(holder, key)`."""
-    if read is read_cell:
-        return f"{{cell_value}}({{holder}}.__closure__[{holder.__code__.co_freevars.index(key)}])"
-    if read is read_attribute and type(holder).__dictoffset__ and not isinstance(holder, Node):
-        return "{holder}.__dict__.get({key}, {unbound})"
-    return _INLINED.get((read, type(holder)), "{read}({holder}, {key})")
+def _differs(comparison: Comparison, expected: Hashable, value: Any, old: Any = None) -> bool:
+    is_as_long = type(old) is type(value) is tuple and len(old) == len(value)
+    is_identical = is_as_long and all(map(operator.is_, old, value))
+    return not is_identical and surface_by(comparison, value) != expected
 
 
-def _is_weak(value: Any) -> bool:
-    return isinstance(Identity(value).get, weakref.ref)
+_NAMES = links.HELPERS | {"differs": _differs, "__builtins__": builtins, "__name__": __name__}
 
 
-def _is_plain_object(value: Any) -> bool:
-    """Whether it is a static value that is compared by identity."""
-    is_leaf = not is_array(value) and open_container(value) is None
-    return is_leaf and not callable(value) and fingerprint(value) == (Identity(value),)
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    (code,) = [x for x in compile(source, "<objmod>", "exec").co_consts if isinstance(x, CodeType)]
+    return code
 
 
-def signature(tree: Any, leaves: Leaves) -> Hashable:
-    """What tells these arguments from others. Their leaves are put in `leaves`."""
-    skeleton = leaves.add(tree)
-    return skeleton, *map(id, leaves.modules), *[(x.shape, x.dtype) for x in leaves.arrays]
+def generated(source: str, values: dict[str, Any]) -> Any:
+    """The function that `source` defines, whose globals are `values` and what guards name."""
+    # Python tunes a code object to the globals that it runs with, so functions must not share one.
+    return FunctionType(_compiled(source).replace(), _NAMES | values)
 
 
-def editable_parts(value: Any) -> list[Any] | None:
-    """The lists, dicts and closures in `value`; `None` if it has arrays or other mutable trees."""
-    opened = open_container(value)
-    if opened is None:
-        return None if is_array(value) else changeable_within(value)
-    parts = [value] if type(value) in (list, dict) else []
-    if not parts and not is_immutable(value):
-        return None
-    for setting in static_fields(value, opened[0].keys):
-        parts += changeable_within(setting)
-    for _, child in keyed_children(*opened):
-        if (inner := editable_parts(child)) is None:
-            return None
-        parts += inner
-    return parts
-
-
-def _take_apart(value: Any, skeleton: Skeleton, modules: list[Node]) -> Leaves | None:
-    found = Leaves()
-    is_same = found.add(value, STORED) == skeleton and all(map(is_, found.modules, modules))
-    return found if is_same else None
+def _shown(value: Any) -> str:
+    if value is links.UNBOUND:
+        return "nothing"
+    is_plain = is_constant(value) or type(value) in (list, tuple, dict) or is_array(value)
+    return describe(value) if is_plain else type(value).__name__
 
 
 class Guards:
-    """Collects a plan's lines, and the values that they name."""
+    """For the links that a walk watched, and that can be reached from `given` or its fixed roots.
 
-    def __init__(self, written: Iterable[Slot], forget: Callable[[Any], None]):
-        self.values: dict[str, Any] = {}
-        self.checks: list[str] = []
-        self.walks: list[str] = []  # slower checks, which come last so that most misses are quick
-        self.editable: list[Any] = []
-        self.stores: list[str] = []  # a container that is written is replaced, not edited
-        self._arrays: dict[FieldId, list[str]] = {}  # an expression for each array of a field
-        self._written = {(id(slot.module), slot.field) for slot in written}
-        self._names: dict[int, str] = {}
-        self._forget = forget
-        self._anchors: set[int] = set()
+    `exact` has the ids of further objects for which no other will do.
+    """
 
-    def name(self, value: Any) -> str:
-        name = self._names.setdefault(id(value), f"v{len(self._names)}")
-        self.values[name] = value
-        return name
+    def __init__(self, reads: Reads, given: Sequence[Any], exact: Collection[int]):
+        self.guards: list[Guard] = []
+        self.fixed: list[Any] = []  # the roots that follow those given
+        self.modules: dict[int, weakref.ref[Any]] = {}  # those to which a guard leads
+        self.unseen: str | None = None  # the path of some state that no guard covers
+        self._first_fixed = len(given)
+        _Builder(self, reads, exact).add(given)
+        self.roots_used = [x.key for x in self.guards if x.holder is None and x.key < len(given)]
 
-    def miss_if(self, condition: str, is_slow: bool = False) -> None:
-        (self.walks if is_slow else self.checks).append(f"if {condition}: return MISS")
-
-    def expect(self, code: str, value: Any) -> None:
-        self.miss_if(f"{code} is not {self.name(value)}")
-
-    def watch(self, value: Any) -> str:
-        """The name of a weak reference that has the plan forgotten when `value` dies."""
-        return self.name(weakref.ref(value, self._forget))
-
-    def expect_weakly(self, code: str, value: Any, is_slow: bool = False) -> None:
-        differs = f"{code} is not {self.name(value)}" if not _is_weak(value) else ""
-        differs = differs or f"(alive := {self.watch(value)}()) is None or {code} is not alive"
-        self.miss_if(differs, is_slow)
-
-    def anchor(self, roots: Sequence[Any], routes: Iterable[Sequence[Guard]]) -> None:
-        """The plan reads routes from these very roots, so an equal static value will not do."""
-        self._anchors = {id(roots[x.key]) for part in routes for x in part if x.holder is None}
-
-    def _check_anchors(self, tree: str, found: Leaves) -> None:
-        for index, value in enumerate(found.statics):
-            if id(value) in self._anchors:
-                self.expect_weakly(f"{tree}.statics[{index}]", value, is_slow=True)
-
-    def add_routes(self, guards: Sequence[Guard], roots: Sequence[Any]) -> None:
-        """The lines that do what `routes.hold` does."""
-        name, variables, values = self.name, [], []
-        for holder, read, key, measure, expected, same_as, _, _ in guards:
-            variables.append(variable := f"link{len(self.checks)}")
-            values.append(value := read(roots if holder is None else values[holder], key))
-            if holder is None and _is_weak(value):
-                self.miss_if(f"({variable} := {self.watch(value)}()) is None")
-            elif holder is None:
-                self.checks.append(f"{variable} = {name(value)}")
+    def lines(self, root: Callable[[int], str], name: Callable[[Any], str], fail: str) -> list[str]:
+        """`root(n)` is the code for a given root, `name(x)` for any value, and `fail` may use `{}`
+        for the guard's number."""
+        lines = []
+        for number, guard in enumerate(self.guards):
+            variable = f"link{number}"
+            if guard.source is not None:
+                reading = guard.source.expression.format(
+                    holder=f"link{guard.holder}", key=name(guard.key)
+                )
+            elif guard.key < self._first_fixed:
+                reading = root(guard.key)
             else:
-                code = _reading(read, values[holder], key)
-                names = {"read": read, "key": key, "unbound": UNBOUND, "cell_value": cell_value}
-                names = {word: name(x) for word, x in names.items()}
-                self.checks.append(f"{variable} = {code.format(holder=variables[holder], **names)}")
-            differs = f"{name(measure)}({variable}) != {name(expected)}"
-            if type(expected) is Identity:
-                self.expect_weakly(variable, value)
-            elif expected is type(value):
-                self.miss_if(f"type({variable}) is not {name(expected)}")
-            elif type(value) in ATOMS or type(value) is float:
-                self.miss_if(f"{variable} is not {name(value)} and {differs}")
-            elif holder is not None or measure is mutable_identities:
-                self.miss_if(differs)
-            if same_as is not None:
-                self.miss_if(f"{variable} is not {variables[same_as]}")
+                reading = name(self.fixed[guard.key - self._first_fixed])
+            lines.append(f"{variable} = {reading}")
+            if condition := _condition(guard, variable, name):
+                lines.append(f"if {condition}: return {fail.format(number)}")
+        return lines
 
-    def check_marks(self, modules: Iterable[Node]) -> None:
-        """Freezing a module gives it one more field, and unfreezing may take that away.
+    @functools.cached_property
+    def first_failed(self) -> Callable[[Sequence[Any]], int | None]:
+        """Takes the given roots, and gives the number of the first guard that fails."""
+        values: dict[str, Any] = {}
 
-        The plan looks for that field only after some module's marks have been written.
-        """
-        marked = [(x._objmod_values, MARKS in x._objmod_values) for x in modules]
-        checked = [marks_written[0]]
+        def name(value: Any) -> str:
+            values[variable := f"v{len(values)}"] = value
+            return variable
 
-        def has_changed(writes: int) -> bool:
-            if not (found := any((MARKS in fields) != had for fields, had in marked)):
-                checked[0] = writes
-            return found
+        lines = self.lines("roots[{}]".format, name, "{}")
+        return generated("\n    ".join(["def first_failed(roots):", *lines, "return None"]), values)
 
-        count, last = f"{self.name(marks_written)}[0]", f"{self.name(checked)}[0]"
-        self.miss_if(f"{count} != {last} and {self.name(has_changed)}({count})")
+    def hold(self, roots: Sequence[Any]) -> bool:
+        return not self.guards or self.first_failed(roots) is None
 
-    def _check_keys(self, variable: str, expected: dict[Any, Any], is_slow: bool = False) -> None:
-        """Their classes count too, since a `StrEnum` equals its text."""
-        if len(expected) > _MOST_UNROLLED:
-            keys = self.name([*map(type, expected), *expected])
-            self.miss_if(f"[*map(type, {variable}), *{variable}] != {keys}", is_slow)
-            return
-        found = {f"key{index}": key for index, key in enumerate(expected)}
-        self.miss_if(f"len({variable}) != {len(found)}", is_slow)
-        (self.walks if is_slow else self.checks).append(f"[{', '.join(found)}] = {variable}")
-        for code, key in found.items():
-            cls, value = self.name(type(key)), self.name(key)
-            differs = f"type({code}) is not {cls} or {code} != {value}"
-            self.miss_if(f"{code} is not {value} and ({differs})", is_slow)
+    def outline(self) -> Outline:
+        """Only hashes of strong references, so that it keeps nothing alive."""
+        found: Outline = {}
+        for guard in self.guards:
+            is_given_code = (
+                guard.key == "__code__" and self.guards[guard.holder or 0].holder is None
+            )
+            if guard.path and guard.comparison is not None and not is_given_code:
+                is_weak = guard.comparison is Comparison.IDENTITY and type(guard.get) is weakref.ref
+                # The text tells -1 from -2, which have one hash.
+                same = guard.expected if is_weak else (hash(guard.expected), guard.description)
+                earlier, description = found.get(guard.path, (None, guard.description))
+                found[guard.path] = (earlier, same), description
+        return found
 
-    def add_items(self, variable: str, container: Any) -> list[str]:
-        """Check the items of a tuple, list or dict. Gives an expression for each array."""
-        if not container:
-            self.miss_if(variable)
-            return []
-        if type(container) is dict:
-            self._check_keys(variable, container)
-            variable, container = f"{variable}.values()", container.values()
-        else:
-            self.miss_if(f"len({variable}) != {len(container)}")
-        items = {f"item{len(self.checks)}_{index}": item for index, item in enumerate(container)}
-        self.checks.append(f"[{', '.join(items)}] = {variable}")
-        return [array for pair in items.items() for array in self._add_argument(*pair)]
 
-    def _add_argument(self, variable: str, value: Any) -> list[str]:
-        name, cls = self.name, type(value)
-        if isinstance(value, Node) or _is_plain_object(value):
-            self.expect_weakly(variable, value)
-            return []
-        self.miss_if(f"type({variable}) is not {name(cls)}")
-        if cls in ATOMS:
-            self.miss_if(f"{variable} != {name(value)}")
-            return []
-        if is_array(value):  # JAX checks types too, but takes far longer to report a miss
-            for part in [TYPE_ATTRIBUTE] if isinstance(value, jax.Array) else ["shape", "dtype"]:
-                found, expected = f"{variable}.{part}", name(getattr(value, part))
-                self.miss_if(f"{found} is not {expected} and {found} != {expected}")
-            return [variable]
-        if cls in (tuple, list, dict) and len(leaves_of(value)) <= _MOST_UNROLLED:
-            return self.add_items(variable, value)
-        tree, found = f"tree{len(self.walks)}", Leaves()
-        walk = f"{name(signature)}({variable}, {tree} := {name(Leaves)}())"
-        self.miss_if(f"{walk} != {name(signature(value, found))}", is_slow=True)
-        self._check_anchors(tree, found)
-        return [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
+def _condition(guard: Guard, variable: str, name: Callable[[Any], str]) -> str:
+    """The code that is true if the guard fails. A test of identity goes first, as it is quick."""
+    comparison, get = guard.comparison, guard.get
+    if guard.same_as is not None:
+        return f"{variable} is not link{guard.same_as}"
+    if comparison is None:
+        return ""
+    if comparison is Comparison.CLASS:
+        return f"type({variable}) is not {name(guard.expected)}"
+    differs = f"differs({name(comparison)}, {name(guard.expected)}, {variable}"
+    if get is None:
+        return f"{differs})"
+    if type(get) is weakref.ref:
+        is_other = f"({variable} is not {name(get)}() or {variable} is None)"
+        return is_other if comparison is Comparison.IDENTITY else f"{is_other} and {differs})"
+    return f"{variable} is not {name(get())} and {differs}, {name(get())})"
 
-    def add_field(self, module: Node, name: str, skeleton: Skeleton) -> None:
-        fields, field_id = module._objmod_values, (id(module), name)
-        field, value = f"{self.name(fields)}[{name!r}]", fields[name]
-        if skeleton is ARRAY:
-            self._arrays[field_id] = [field]
-        elif (parts := [] if name in module._objmod_opaque else editable_parts(value)) is not None:
-            self.expect(field, value)
-            self.editable += parts
-        elif type(value) is dict and all(type(k) is str and is_array(value[k]) for k in value):
-            self._add_table(field_id, field, value)
-        else:
-            self._add_tree(field_id, field, value)
 
-    def _add_table(self, field_id: FieldId, field: str, value: Any) -> None:
-        """A dict of arrays by name, as an optimizer's large state is, needs no walk."""
-        table = f"table{len(self.walks)}"
-        self.walks.append(f"{table} = {field}")
-        self.miss_if(f"type({table}) is not dict", is_slow=True)
-        self._check_keys(table, value, is_slow=True)
-        self._arrays[field_id] = [f"{table}[{name!r}]" for name in value]
-        if field_id in self._written:
-            self.walks.append(f"{table} = {table}.copy()")
-            self.stores.append(f"{field} = {table}")
+class _Builder:
+    def __init__(self, guards: Guards, reads: Reads, exact: Collection[int]):
+        self._guards, self._reads, self._exact = guards, reads, exact
+        self._paths = Paths(reads)
+        self._numbers: dict[int, int] = {}  # of the guard that first finds each holder
+        self._links: dict[int, list[Link]] = {}
+        for link in [*reads.links.values()]:
+            if link.is_watched:
+                self._links.setdefault(id(link.holder), []).append(link)
 
-    def _add_tree(self, field_id: FieldId, field: str, value: Any) -> None:
-        tree, found = f"tree{len(self.walks)}", Leaves()
-        skeleton, modules = self.name(found.add(value, STORED)), self.name(found.modules)
-        walk = f"{self.name(_take_apart)}({field}, {skeleton}, {modules})"
-        self.miss_if(f"({tree} := {walk}) is None", is_slow=True)
-        self._check_anchors(tree, found)
-        self._arrays[field_id] = [f"{tree}.arrays[{index}]" for index in range(len(found.arrays))]
-        if field_id in self._written:
-            self.stores.append(f"{field} = {tree}.rebuild({skeleton})")
+    def add(self, given: Sequence[Any]) -> None:
+        guards = self._guards
+        guards.fixed = [x for x in self._reads.fixed.values() if id(x) in self._links]
+        for number, root in enumerate([*given, *guards.fixed]):
+            if id(root) in self._links or (id(root) in self._exact and callable(root)):
+                self._add_root(number, root, is_given=number < len(given))
 
-    def check_editable(self) -> None:
-        for part in {id(part): part for part in self.editable}.values():
-            if isinstance(part, CellType):
-                self.expect(f"{self.name(cell_value)}({self.name(part)})", cell_value(part))
-            elif isinstance(part, FunctionType):
-                self.add_routes(on_all(Walk([part], Reach.READ)), [part])
-            else:
-                self._check_items(part)
+    def _add_root(self, number: int, root: Any, is_given: bool) -> None:
+        """The cache has compared the root already, but takes a function that is alike for it."""
+        guards, start = self._guards.guards, len(self._guards.guards)
+        same_as = self._numbers.get(id(root))
+        guards.append(Guard(None, None, number, None, None, None, same_as, "", ""))
+        unseen = self._add_below(root) if same_as is None else None
+        self._guards.unseen = self._guards.unseen or unseen
+        if is_given and callable(root) and (unseen or self._is_exact(root)):
+            path = (
+                f"a function that names {unseen}" if unseen else "a function that a callback uses"
+            )
+            guards[start] = self._compared(guards[start], Comparison.IDENTITY, root)._replace(
+                path=path, description=repr(root) if type(root) is FunctionType else ""
+            )
 
-    def _check_items(self, container: Any) -> None:
-        items, expected = self.name(container), [*container]
-        if isinstance(container, dict):
-            self.checks.append(f"items = [*{items}, *{items}.values()]")
-            items, expected = "items", [*container, *container.values()]
-        self.miss_if(f"len({items}) != {len(expected)}")
-        if len(expected) > _MOST_UNROLLED:
-            self.miss_if(f"not all(map({self.name(is_)}, {items}, {self.name(expected)}))")
-        else:
-            for index, item in enumerate(expected):
-                self.expect(f"{items}[{index}]", item)
+    def _is_exact(self, value: Any) -> bool:
+        cells = value.__closure__ or () if type(value) is FunctionType else ()
+        return any(id(part) in self._exact for part in (value, *cells))
 
-    def expression_for(self, slot: Slot) -> str:
-        return self._arrays[id(slot.module), slot.field][slot.position]
+    def _add_below(self, root: Any) -> str | None:
+        """Gives the path of the first state below that no guard covers."""
+        guards, reads, unseen = self._guards.guards, self._reads, None
+        self._numbers[id(root)] = len(guards) - 1
+        for holder in (pending := [root]):
+            for link in self._links.get(id(holder), ()):
+                value, path = link.value, self._paths.of(link)
+                guard = Guard(
+                    self._numbers[id(holder)],
+                    link.source,
+                    link.key,
+                    None,
+                    None,
+                    None,
+                    None,
+                    path,
+                    _shown(value),
+                )
+                is_holder = id(value) in self._links
+                if is_holder and id(value) in self._numbers:
+                    guard = guard._replace(same_as=self._numbers[id(value)])
+                elif link.source not in _STEPS:
+                    comparison = how_to_compare(value, reads)
+                    if (
+                        comparison is Comparison.CLASS
+                        and self._is_exact(value)
+                        and type(value) is not tuple
+                    ):
+                        comparison = Comparison.IDENTITY
+                    guard = self._compared(guard, comparison, value, link.contents)
+                if is_holder and id(value) not in self._numbers:
+                    self._numbers[id(value)] = len(guards)
+                    pending.append(value)
+                if issubclass(type(value), Node):
+                    self._guards.modules[id(value)] = weakref.ref(value)
+                unseen = unseen or (path if reads.is_unseen(link) else None)
+                guards.append(guard)
+        return unseen
+
+    def _compared(
+        self, guard: Guard, comparison: Comparison, value: Any, contents: Any = None
+    ) -> Guard:
+        expected, get = contents or surface_by(comparison, value), None
+        if is_constant(value) or (comparison is Comparison.IDENTITY and type(value) is CodeType):
+            get = lambda: value  # noqa: E731
+        elif comparison in (Comparison.VALUE, Comparison.IDENTITY):
+            get = weak if type(weak := Identity(value).get) is weakref.ref else None
+        return guard._replace(comparison=comparison, expected=expected, get=get)

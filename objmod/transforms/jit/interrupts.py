@@ -1,11 +1,28 @@
 """Holding back Ctrl-C while the old arrays are donated and the new ones are not yet stored."""
 
+import contextlib
+import ctypes
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-_SIGNALS = [getattr(signal, x) for x in ("SIGTERM", "SIGALRM", "SIGINT") if hasattr(signal, x)]
+_NAMES = "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGINT"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: None
+_Action = ctypes.c_char * 512  # more than any system's `struct sigaction`
+
+
+def _set_pythons_handler(number: int, handler: Any) -> None:
+    """`signal.signal` alone would wipe out a handler that C code set, as `jax.distributed` does."""
+    action = _Action()
+    _sigaction(int(number), None, action)
+    try:
+        signal.signal(number, handler)
+    finally:
+        _sigaction(int(number), action, None)
 
 
 def uninterrupted(run: Callable[[], Any], must_finish: Callable[[], bool]) -> Any:
@@ -23,14 +40,16 @@ def uninterrupted(run: Callable[[], Any], must_finish: Callable[[], bool]) -> An
 
     try:
         for number in handlers:
-            signal.signal(number, hold_back)
+            _set_pythons_handler(number, hold_back)
         return run()
     finally:
         is_ending = True
         try:
             for number, handler in handlers.items():
-                signal.signal(number, handler)
+                _set_pythons_handler(number, handler)
         finally:  # if one of those handlers has raised, any that remain of ours must not hold back
             has_ended = True
-        for number in pending:
-            signal.raise_signal(number)
+        # The handlers are called directly. A signal raised again would reach an event loop twice.
+        with contextlib.ExitStack() as each:
+            for number in reversed(pending):
+                each.callback(handlers[number], number, sys._getframe())

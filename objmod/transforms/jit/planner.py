@@ -18,13 +18,11 @@ The code is generated because, on a small model, loops over the fields add a fif
 call.
 """
 
-import builtins
-import functools
 import itertools
 import weakref
 from collections.abc import Callable
 from operator import call as call_object
-from types import CodeType, FunctionType
+from threading import get_ident
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -32,35 +30,41 @@ import jax
 from objmod.core.closures.constants import Refused
 from objmod.core.graphs.graph import GraphDef, unflatten
 from objmod.core.graphs.layout import ROOT
+from objmod.core.scopes.scope import catch_up
+from objmod.core.scopes.shifts import may_fall_behind
 from objmod.core.scopes.stale import watched
+from objmod.core.scopes.threads import donors, readers
 from objmod.core.trees.narrowing import is_narrowed, would_wrap
 from objmod.core.trees.tree import ARRAY
 from objmod.lifting.debugging import is_checking_numbers
-from objmod.transforms.jit.entry import Call, Entry, Unchecked
-from objmod.transforms.jit.guards import Guards
+from objmod.transforms.jit.entry import Call, Entry
+from objmod.transforms.jit.guards import generated
 from objmod.transforms.jit.interrupts import uninterrupted
+from objmod.transforms.jit.plan_checks import Checks
+from objmod.transforms.jit.programs import Unchecked
 
 Plan: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 MISS = object()
 _MISSES = Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError
-# JAX's dispatch imports modules from C, which needs the calling frame's `__builtins__`.
-_GLOBALS: dict[str, Any] = {"__name__": __name__, "__builtins__": builtins}
-_GLOBALS |= {"MISS": MISS, "MISSES": _MISSES, "starmap": itertools.starmap}
+_GLOBALS: dict[str, Any] = {"MISS": MISS, "MISSES": _MISSES, "starmap": itertools.starmap}
 # Python handles a signal just after a call, which would lose what replaces the donated arrays. It
 # does not while it unpacks an iterator.
-_DONATING_CALL = "[outputs] = starmap({jitted}, [({inputs},)])"
-_CALL = "outputs = {jitted}({inputs})"
+_DONATING_CALL = "[outputs] = starmap({jitted}, [inputs])"
+_CALL = "outputs = {jitted}(*inputs)"
+# `inputs` keeps the old arrays until the end. Freeing one lets other threads run, and they must not
+# see some fields new and others old.
 _TEMPLATE = """
 def plan(args, kwargs):
     try:
         {checks}
+        inputs = ({inputs})
         {call}
     except MISSES:
         return MISS
     try:
         {stores}
-    except BaseException:  # Ctrl-C must not leave some fields new and others old
+    except BaseException:  # nor must Ctrl-C leave them so
         {stores}
         raise
     {unused}[0] = 0
@@ -81,34 +85,29 @@ def _result(graph: GraphDef, kept: list[Any], outputs: list[Any]) -> Any:
     return unflatten(graph, outputs, [*map(call_object, kept)])[0]
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(source: str) -> CodeType:
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<objmod plan>", "exec"), namespace)
-    return namespace.pop("plan").__code__
-
-
-def _add_guards(guards: Guards, entry: Entry, call: Call, sources: Sources) -> list[str]:
+def _add_checks(checks: Checks, entry: Entry, call: Call, sources: Sources) -> list[str]:
     """Check all that the call depends on. Gives an expression for each of its arrays."""
-    guards.anchor(call.roots, entry.guards)
-    loose = [*map(guards.name, sources.held)]
-    loose += guards.add_items("args", sources.args)
-    loose += guards.add_items("kwargs", sources.kwargs)
+    for module in filter(may_fall_behind, call.modules):  # one of its lists may have shifted
+        checks.quick.append(
+            f"(alive := {checks.watch(module)}()) is None or {checks.name(catch_up)}(alive)"
+        )
+    checks.add_guards(entry.guards, call.roots)
+    loose = [*map(checks.name, sources.held)]
+    loose += checks.add_items("args", sources.args)
+    loose += checks.add_items("kwargs", sources.kwargs)
     for number, (code, array) in enumerate(zip(loose, call.arguments.arrays, strict=False)):
         # Finding what a program reads takes time, so it waits until an integer is too large.
-        if is_narrowed(array) and (not would_wrap(array) or entry.is_read[number]):
-            guards.miss_if(f"{guards.name(would_wrap)}({code})", is_slow=True)
-    for part in (entry.variables, *entry.guards):
-        guards.add_routes(part, call.roots)
+        if is_narrowed(array) and (not would_wrap(array) or entry.program.is_read[number]):
+            checks.miss_if(f"{checks.name(would_wrap)}({code})", is_slow=True)
     if sources.is_edited:
-        guards.miss_if(f"{guards.name(sources.is_edited)}()", is_slow=True)
-    guards.check_marks(call.modules)
+        checks.miss_if(f"{checks.name(sources.is_edited)}()", is_slow=True)
+    checks.check_marks(call.modules)
     for flat in (call.arguments, call.captured):
         for node, field, skeleton in flat.graph.structure.fields():
             if node != ROOT:
-                guards.add_field(flat.modules[node], field, skeleton)
-    guards.check_editable()
-    return loose + [guards.expression_for(slot) for slot in call.slots if not slot.is_loose]
+                checks.add_field(flat.modules[node], field, skeleton)
+    checks.check_editable()
+    return loose + [checks.expression_for(slot) for slot in call.slots if not slot.is_loose]
 
 
 def make_plan(
@@ -125,37 +124,61 @@ def make_plan(
     """
     outcome = entry.outcome.map_modules(call.modules.__getitem__)
     written = outcome.updated
-    guards = Guards(written, forget)
-    name = guards.name
-    arrays = _add_guards(guards, entry, call, sources)
+    checks = Checks(written, forget)
+    name = checks.name
+    arrays = _add_checks(checks, entry, call, sources)
+    constants = [f"{name(get)}()" for get in entry.constants]
     for module in call.modules:
-        guards.watch(module)
+        checks.watch(module)
     if fields := frozenset((id(slot.module), slot.field) for slot in written):
         # Only the slow path warns that a plain JAX transform holds what is written.
-        guards.miss_if(f"{name(watched)} and not {name(watched.keys())}.isdisjoint({name(fields)})")
+        checks.miss_if(f"{name(watched)} and not {name(watched.keys())}.isdisjoint({name(fields)})")
     if donate and entry.overwritten:
-        guards.expect(f"{name(is_checking_numbers)}()", is_checking_numbers())
+        checks.expect(f"{name(is_checking_numbers)}()", is_checking_numbers())
     donate = donate and bool(entry.overwritten) and not is_checking_numbers()
     if donate:  # an array that is held twice must not be donated
-        ids = ", ".join(f"id({x})" for x in arrays)
-        guards.miss_if(f"len({{{ids}}}) < {len(arrays)}", is_slow=True)
-    targets = ["_"] * (entry.output_count - len(written)) + [*map(guards.expression_for, written)]
-    result = "outputs[0]"
+        ids = ", ".join(f"id({x})" for x in arrays + constants)
+        checks.miss_if(f"len({{{ids}}}) < {len(arrays + constants)}", is_slow=True)
+    results = entry.output_count - len(written)
+    # An array in a container goes into a private copy of it, which is then stored whole.
+    targets = ["_"] * results + [*map(checks.expression_for, written)]
+    outputs = f"{name(entry.program.with_keys)}(outputs)" if entry.program.key_makers else "outputs"
+    stores = [f"arrays = {outputs}"]
+    if checks.rebuilds:
+        in_copies = ["_" if x.startswith("v") else x for x in targets]
+        stores += [f"[{', '.join(in_copies)}] = arrays", *checks.rebuilds]
+    stores += [f"[{', '.join(targets)}] = arrays", *checks.stores]
+    result = "arrays[0]"
     if outcome.result_skeleton is not ARRAY:
         kept = [*map(weakref.ref, outcome.kept)]
-        result = f"{name(_result)}({name(outcome.graph)}, {name(kept)}, outputs)"
-    inputs = ", ".join(arrays[number] for number in entry.inputs)
+        result = f"{name(_result)}({name(outcome.graph)}, {name(kept)}, arrays)"
     source = _TEMPLATE.format(
-        checks="\n        ".join(guards.checks + guards.walks),
+        checks="\n        ".join(checks.quick + checks.guard_lines + checks.walks),
+        inputs="".join(f"{x}, " for x in [arrays[number] for number in entry.inputs] + constants),
         call=(_DONATING_CALL if donate else _CALL).format(
-            jitted=name(entry.jitted(donate)), inputs=inputs
+            jitted=name(entry.program.jitted(donate))
         ),
-        stores="\n        ".join([f"[{', '.join(targets)}] = outputs", *guards.stores]),
+        stores="\n        ".join(stores),
         unused=name(unused),
         result=result,
     )
-    # Python tunes a code object to the globals that it runs with, so plans must not share one.
-    plan = FunctionType(_compiled(source).replace(), _GLOBALS | guards.values)
-    if donate and entry.has_effects:  # JAX then runs Python of its own after the program
-        return lambda args, kwargs: uninterrupted(lambda: plan(args, kwargs), lambda: True)
-    return plan
+    plan = generated(source, _GLOBALS | checks.values)
+    if not donate:
+        return plan
+    if entry.program.has_effects:  # JAX then runs Python of its own after the program
+        return _as_donor(lambda *call: uninterrupted(lambda: plan(*call), lambda: True))
+    return _as_donor(plan)
+
+
+def _as_donor(plan: Plan) -> Plan:
+    """While another thread reads arrays, the call goes to the slow path, which waits for it."""
+
+    def donating_plan(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        thread = get_ident()
+        try:
+            donors.add(thread)
+            return MISS if readers else plan(args, kwargs)
+        finally:
+            donors.discard(thread)
+
+    return donating_plan

@@ -12,7 +12,7 @@ from typing import Any
 from objmod.core.base.node import Node
 from objmod.core.trees.tree import Leaves
 from objmod.transforms.jit.entry import Call, Entry
-from objmod.transforms.jit.guards import signature
+from objmod.transforms.jit.plan_checks import signature
 from objmod.transforms.jit.planner import MISS, Plan, Sources, make_plan
 
 _MOST_TRIED = 8
@@ -48,7 +48,7 @@ class Plans:
 
     def add(self, entry: Entry, call: Call, sources: Sources, donate: bool) -> None:
         """Make a plan for a call that is about to run."""
-        if entry.outcome.patched:  # the next call will find another structure
+        if entry.outcome.patched or not entry.is_reusable:  # the next call will differ
             return
         if len(self._filed) >= _MOST_SIGNATURES:
             self.clear()

@@ -25,7 +25,6 @@ from objmod.transforms.jit.entry import Call, Entry
 from objmod.transforms.jit.function import Function, structure_and_types
 from objmod.transforms.jit.planner import MISS, Sources
 from objmod.transforms.jit.plans import Plans
-from objmod.transforms.jit.routes import hold
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -34,12 +33,11 @@ R_co = TypeVar("R_co", covariant=True)
 class _Made:
     """One entry, and what it was made for."""
 
-    _objmod_is_cache = True  # it holds modules, but no code reaches them this way
-
     def __init__(self, function: Function, entry: Entry, call: Call):
         self.function, self.entry = function, entry
         self.signature = structure_and_types(call.arguments)
         self.outline = function.outline(call)
+        self._captured_statics = call.captured.graph.statics
 
     def match(self, args: Any, kwargs: Any) -> Call:
         function, entry = self.function, self.entry
@@ -47,7 +45,12 @@ class _Made:
         arguments.refuse_escaped()
         is_alike = structure_and_types(arguments) == self.signature
         is_edited = function.is_edited and function.is_edited()
-        if is_alike and not is_edited and (call := entry.match(function.roots, arguments)):
+        if not entry.is_reusable:
+            raise BadTypeError(
+                f"{function.name} cannot be compiled ahead of time, as its trace serves only one "
+                "call.\nCall the jitted function itself. With jax.explain_cache_misses it says why."
+            )
+        if is_alike and not is_edited and (call := entry.match(function.leaves.statics, arguments)):
             return call
         change = self._change(arguments)
         raise BadTypeError(
@@ -59,21 +62,19 @@ class _Made:
         function, entry, given = self.function, self.entry, set(map(id, arguments.modules))
         alive = [module for module in entry.captured if module is not None]
         captured = flatten_unchecked(alive, lambda module: id(module) in given)
-        call = entry.call_of(function.roots, arguments, captured)
+        call = Call(arguments, captured, function.leaves.statics)
         found = first_difference(self.outline, function.outline(call))
         if found and len(alive) == len(entry.captured):
             return f"{found.path} has changed from {found.was} to {found.now}"
-        for guards in (entry.variables, *entry.guards) if not found else [entry.variables]:
-            failed = (x for end, x in enumerate(guards, 1) if not hold(guards[:end], call.roots))
-            if (guard := next(failed, None)) and guard.path:
-                return f"{guard.path} has changed"
+        roots = [*call.own, *arguments.graph.statics, *self._captured_statics]
+        is_alike = structure_and_types(arguments) == self.signature
+        if is_alike and (failed := entry.guards.first_failed(roots)) is not None:
+            return f"{entry.guards.guards[failed].path or 'a function that it uses'} has changed"
         return "something that it names or holds has changed"
 
 
 class _Stage:
     """Has the attributes of JAX's stage, so the methods of JAX's class work on it too."""
-
-    _objmod_is_cache = True  # it holds modules, but no code reaches them this way
 
     def __init__(self, stage: Any, made: _Made):
         self._stage, self._made = stage, made
@@ -91,7 +92,9 @@ class Compiled(_Stage, jax.stages.Compiled, Generic[P, R_co]):
             return stage(*[jnp.copy(x) if i in donated else x for i, x in enumerate(arrays)])
 
         self._entry = copy.copy(made.entry)
-        self._entry.programs = {True: stage, False: keeping if donated else stage}
+        self._entry.program = made.entry.program.with_executables(
+            stage, keeping if donated else stage
+        )
         self._plans = Plans()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
@@ -148,5 +151,7 @@ class Traced(_Stage, jax.stages.Traced, Generic[P, R_co]):
 
 def trace(function: Function, args: Any, kwargs: Any) -> Traced[..., Any]:
     entry, call = function.prepare(function.flatten(args, kwargs), args, kwargs)
-    traced = entry.apply(entry.jitted(function.options["donate"]).trace, call.arrays)
+    if not entry.is_reusable:  # the first run of some code fills a cache, or makes an import
+        entry, call = function.prepare(function.flatten(args, kwargs), args, kwargs)
+    traced = entry.apply(entry.program.jitted(function.options["donate"]).trace, call.arrays)
     return Traced(traced, _Made(function, entry, call))

@@ -1,0 +1,187 @@
+"""Where a value came from.
+
+A *link* is one step from an object, its *holder*, to a value: a variable, an attribute or an item.
+Its *source* says how to read it again. A *route* is a chain of links from a *root*. No source runs
+any of the user's code.
+"""
+
+import dataclasses
+import functools
+import gc
+import operator
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from objmod.core.base.node import Node
+
+UNBOUND = object()  # the value of a link that leads nowhere, such as an absent attribute
+CONTAINERS = tuple, list, dict, deque, set, frozenset
+MOST_ITEMS = 1000  # a container with more is a *data set*, whose items are not watched
+MOST_BYTES = 4096  # of a NumPy array whose values are watched
+
+
+def cell_value(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def _slot_value(holder: Any, slot: Any) -> Any:
+    try:
+        return slot.__get__(holder)
+    except AttributeError:
+        return UNBOUND
+
+
+def builtin_class(container: Any) -> Any:
+    """The class to read it through, since a subclass's own methods are the user's code."""
+    return next(cls for cls in CONTAINERS if issubclass(type(container), cls))
+
+
+def _element(sequence: Any, index: int) -> Any:
+    try:
+        return builtin_class(sequence).__getitem__(sequence, index)
+    except IndexError:
+        return UNBOUND
+
+
+def items_of(container: Any) -> Any:
+    """An iterator over the items of a container, or the values of a dict."""
+    cls = builtin_class(container)
+    return iter(dict.values(container)) if cls is dict else cls.__iter__(container)
+
+
+def is_data(container: Any) -> bool:
+    """Whether a container is too large to look through on each call, going by its first item."""
+    size = 1
+    while issubclass(type(container), CONTAINERS) and size <= MOST_ITEMS:
+        size *= (count := builtin_class(container).__len__(container))
+        if count == 0 or size < 32:  # a few items need not be alike, so each is judged by itself
+            break
+        container = next(items_of(container))
+        if issubclass(type(container), Node):  # modules are never data, however many they are
+            return False
+        size += 1  # so that a container that holds itself ends the loop
+    return size > MOST_ITEMS + 1
+
+
+def _proxied(proxy: Any) -> Any:
+    try:
+        return proxy.__repr__.__self__  # a weak proxy has no other way to give its target
+    except ReferenceError:
+        return UNBOUND
+
+
+# What the sources' expressions may name.
+HELPERS: dict[str, Any] = {
+    "UNBOUND": UNBOUND,
+    "builtin_class": builtin_class,
+    "cell_value": cell_value,
+    "element": _element,
+    "get_referents": gc.get_referents,
+    "items_of": items_of,
+    "proxied": _proxied,
+    "slot_value": _slot_value,
+    "sys": sys,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """One way to read a link: an `expression`, which generated checks spell out."""
+
+    expression: str
+    spelling: str = ""  # what it adds to a route in a message
+    is_view: bool = False  # its value is a new object at each read, equal if nothing has changed
+
+    @functools.cached_property
+    def read(self) -> Callable[[Any, Any], Any]:
+        body = self.expression.format(holder="holder", key="key")
+        return eval(f"lambda holder, key: {body}", dict(HELPERS))
+
+
+CELL = Source("cell_value({holder}.__closure__[{key}])")
+PART = Source("getattr({holder}, {key}, UNBOUND)")  # of a function, a method or another wrapper
+TYPE = Source("type({holder})")
+BASE = Source("{holder}.__mro__[{key}]")
+IMPORTED = Source("sys.modules.get({key}, UNBOUND)")
+SLOT = Source("slot_value({holder}, {key})", ".{key.__name__}")
+TARGET = Source("{holder}()")  # of a weak reference
+PROXIED = Source("proxied({holder})")
+SETTING = Source("{holder}.get(UNBOUND)")  # of a context variable
+REFERENTS = Source("(*get_referents({holder}),)", is_view=True)  # what C code holds
+OBJECTS = Source("(*{holder}.flat,)", is_view=True)  # in a NumPy array
+
+# A *namespace* is the dict of an object's attributes, or of a function's globals.
+GLOBALS = Source("{holder}.__globals__")
+NAMESPACE = Source("{holder}.__dict__")
+RAW_NAMESPACE = Source("object.__getattribute__({holder}, '__dict__')")
+CLASS_NAMESPACE = Source("{holder}.__dict__", is_view=True)
+NAMESPACES = GLOBALS, NAMESPACE, RAW_NAMESPACE, CLASS_NAMESPACE
+
+ENTRY = Source("{holder}.get({key}, UNBOUND)", "[{key!r}]")
+RAW_ENTRY = Source("dict.get({holder}, {key}, UNBOUND)", "[{key!r}]")
+ELEMENT = Source("element({holder}, {key})", "[{key!r}]")
+MEMBER = Source("{holder}[{key}]", "[{key!r}]")  # of a plain tuple whose length is checked
+HAS = Source("builtin_class({holder}).__contains__({holder}, {key})", "[{key!r}]")
+LENGTH = Source("len({holder})")
+RAW_LENGTH = Source("builtin_class({holder}).__len__({holder})")
+ITERATED = Source("(*{holder},)", is_view=True)  # the items, or the keys of a dict
+VALUES = Source("(*{holder}.values(),)", is_view=True)
+RAW_KEYS = Source("(*dict.keys({holder}),)", is_view=True)
+RAW_ITEMS = Source("(*items_of({holder}),)", is_view=True)
+
+
+def namespace_source(holder: Any) -> Source | None:
+    cls = type(holder)
+    if issubclass(cls, type):
+        return CLASS_NAMESPACE
+    is_overridden = type(cls.__getattribute__) is FunctionType
+    source = RAW_NAMESPACE if is_overridden else NAMESPACE
+    has_one = any("__dict__" in vars(base) for base in cls.__mro__) or issubclass(
+        cls, threading.local
+    )
+    return source if has_one else None
+
+
+def contents(array: Any) -> Any:
+    return array.dtype, array.shape, array.tobytes()
+
+
+def is_small_array(value: Any) -> bool:
+    is_array = issubclass(type(value), np.ndarray)
+    return is_array and value.nbytes <= MOST_BYTES and not value.dtype.hasobject
+
+
+class Link:
+    """`source.read(holder, key)` gave `value`."""
+
+    __slots__ = ("contents", "holder", "is_watched", "is_written", "key", "source", "value")
+
+    def __init__(self, holder: Any, source: Source, key: Any):
+        self.holder, self.source, self.key = holder, source, key
+        self.value = source.read(holder, key)
+        self.contents = contents(self.value) if is_small_array(self.value) else None
+        self.is_watched = False  # the code reads it, and does not just count in it or log to it
+        self.is_written = False  # the code may assign it
+
+    def read(self) -> Any:
+        return self.source.read(self.holder, self.key)
+
+    def has_changed(self) -> bool:
+        old, new = self.value, self.read()
+        if self.source is CLASS_NAMESPACE:
+            return False
+        if self.source.is_view:
+            return len(old) != len(new) or not all(map(operator.is_, old, new))
+        if old is new:
+            return self.contents is not None and self.contents != contents(new)
+        is_constant = type(old) is type(new) and type(old) in (int, float, str)
+        return not (is_constant and repr(old) == repr(new))
