@@ -46,7 +46,7 @@ from objmod.transforms.jit.programs import Unchecked
 Plan: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 MISS = object()
-_MISSES = Unchecked, Refused, TypeError, jax.errors.UnexpectedTracerError
+_MISSES = Unchecked, Refused, KeyError, TypeError, jax.errors.UnexpectedTracerError
 _GLOBALS: dict[str, Any] = {"MISS": MISS, "MISSES": _MISSES, "starmap": itertools.starmap}
 # Python handles a signal just after a call, which would lose what replaces the donated arrays. It
 # does not while it unpacks an iterator.
