@@ -80,15 +80,24 @@ def why_unstorable(path: str, array: Any) -> str | None:
     return None
 
 
+class Fetched(NamedTuple):
+    data: dict[str, np.ndarray]  # on the host
+    impls: dict[str, Any]  # of the typed keys among them
+
+
+def fetched(arrays: Mapping[str, Any]) -> Fetched:
+    impls = {name: jax.random.key_impl(array) for name, array in arrays.items() if is_key(array)}
+    data = {name: jax.random.key_data(x) if name in impls else x for name, x in arrays.items()}
+    return Fetched(jax.device_get({name: _alias(x) for name, x in data.items()}), impls)
+
+
 def write(
     path: os.PathLike[str],
-    arrays: Mapping[str, Any],
+    arrays: Fetched,
     numbers: Sequence[dict[str, Any]],
     metadata: Mapping[str, str],
 ) -> None:
-    impls = {name: jax.random.key_impl(array) for name, array in arrays.items() if is_key(array)}
-    data = {name: jax.random.key_data(x) if name in impls else x for name, x in arrays.items()}
-    data = jax.device_get({name: _alias(x) for name, x in data.items()})
+    data, impls = arrays
     # safetensors reads raw memory, so each buffer must be in C order and outlive the call.
     buffers = {name: _packed(np.asarray(x, order="C")) for name, x in data.items()}
     specs = {

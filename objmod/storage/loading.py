@@ -25,6 +25,7 @@ from objmod.storage.refusals import printable, refusal, shortage
 from objmod.storage.renaming import Convert, Rename, Renamer, converted, renamer
 from objmod.storage.sources import Finder, Source, Way
 from objmod.storage.torch_layout import unpublished
+from objmod.training.following import is_passed_over
 
 T = TypeVar("T")
 
@@ -144,14 +145,9 @@ def _plan(
     if is_unsaid:
         _refuse_unsaid_layout(source, named, flat)
     sources, strays = _sources(named, Finder(flat, options.layout == "torch"))
-    state, settings = (
-        _renamed(
-            {new: x for old, x in table.items() if (new := (moved or str)(old))}, options.renamed
-        )
-        for table in contents.numbers
-    )
-    given = numbers.Numbers({x.name: x.value for x in state}, {x.name: x.value for x in settings})
+    given = _renamed_numbers(contents, flat, places, moved or str, options.renamed)
     if contents.is_ours:
+        strays = [x for x in strays if not is_passed_over(x.name, flat)]
         strays = [x for x in strays if not _is_taken_as_a_number(x, places, given.state)]
         sources += _numbers_for_arrays(given.state, flat)
     values, unplaced, problems = numbers.planned(given, places)
@@ -178,6 +174,18 @@ def _renamed(values: Mapping[str, Any], renamed: Renamer) -> list[_Named]:
     return [_Named(x, label(x, old), values[old]) for old, x in names.items() if x is not None]
 
 
+def _renamed_numbers(
+    contents: Contents, flat: Flat, places: Mapping[str, Any], moved: Renamer, renamed: Renamer
+) -> numbers.Numbers:
+    def table(stored: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {x.name: x.value for x in _renamed(stored, moved)}
+        return {x.name: x.value for x in _renamed(kept, renamed)}
+
+    state, settings = map(table, contents.numbers)
+    paths = (path if path in places else numbers.by_first_path(path, flat) for path in state)
+    return numbers.Numbers(dict(zip(paths, state.values(), strict=True)), settings)
+
+
 def _sources(named: Sequence[_Named], finder: Finder) -> tuple[list[Source], list[_Named]]:
     """The sources that the entries give, and the entries that lead nowhere."""
     sources, strays = [], []
@@ -201,7 +209,11 @@ def _refuse_unsaid_layout(source: str, named: Sequence[_Named], flat: Flat) -> N
 def _is_taken_as_a_number(entry: _Named, places: Mapping[str, Any], state: dict[str, Any]) -> bool:
     """A count or a best loss often starts as a number, and a step makes it an array."""
     place, array = places.get(entry.name), entry.value
-    if place is None or not is_number(place.value) or array.shape or is_key(array):
+    if array.shape or is_key(array):
+        return False
+    if place is None:  # a list of NumPy's scalars is among the numbers too, whole
+        return isinstance(state.get(entry.name.rpartition(".")[0]), list | tuple)
+    if not is_number(place.value) and (place.value is not None or place.module is not None):
         return False
     state[entry.name] = Source(entry.label, array, Way()).read().item()
     return True

@@ -73,8 +73,8 @@ def numbers_of(obj: Any, flat: Flat) -> Numbers:
         if isinstance(value, np.ndarray | jax.Array) and value.shape == () and not is_key(value):
             value = value.item()
         if _is_whole(value):
-            if not is_text(value):
-                (found.state if place.is_assigned else found.settings)[path] = value
+            if not is_text(value):  # a copy, since another thread may go on adding to a list
+                (found.state if place.is_assigned else found.settings)[path] = copy.copy(value)
         elif place.module is None and (is_array(value) or isinstance(value, Node | numbers.Number)):
             problems.append(f"{path}: {describe(value)}")
     if problems:
@@ -88,6 +88,14 @@ def numbers_of(obj: Any, flat: Flat) -> Numbers:
 
 def places_of(obj: Any, flat: Flat) -> dict[str, Place]:
     return {path: x for path, x in _walk(obj, flat, into_lists=True) if is_plain(x.value)}
+
+
+def by_first_path(path: str, flat: Flat) -> str:
+    """A shared module may have been saved under another of its paths."""
+    first, every = flat.layout.module_paths, flat.layout.all_module_paths
+    owners = [(x, node) for node in every for x in every[node] if path.startswith(f"{x}.")]
+    prefix, node = max(owners, key=lambda pair: len(pair[0]), default=("", None))
+    return path if node is None else join(first[node], path[len(prefix) + 1 :])
 
 
 def planned(
@@ -149,9 +157,13 @@ def restore(obj: Any, flat: Flat, places: Mapping[str, Place], values: Mapping[s
 
 
 def _modules(flat: Flat) -> Iterator[tuple[str, Any]]:
-    for node, path in flat.layout.module_paths.items():
-        if not isinstance(module := flat.modules[node], Optimizer):  # its numbers are structure
-            yield path, module
+    return ((path, flat.modules[node]) for node, path in flat.layout.module_paths.items())
+
+
+def _is_kept(module: Node, name: str) -> bool:
+    """Neither a mode nor the structure of an optimizer's groups comes from a file."""
+    is_structure = name == MARKS or (isinstance(module, Optimizer) and name == "_groups")
+    return name != "training" and not is_structure
 
 
 def _walk(obj: Any, flat: Flat, into_lists: bool) -> Iterator[tuple[str, Place]]:
@@ -164,7 +176,7 @@ def _walk(obj: Any, flat: Flat, into_lists: bool) -> Iterator[tuple[str, Place]]
             for count in range(path.count(".") + 1)
         }
         for name, tree in open_fields(module, fields_of(module)).items():
-            if name not in ("training", MARKS):
+            if _is_kept(module, name):
                 for path, value, _ in _below(tree, name, into_lists):
                     yield join(prefix, path), Place(value, module, name, True, path in assigned)
 
@@ -200,12 +212,14 @@ def _is_record(value: Any) -> bool:
 def _is_mutable(tree: Any) -> bool:
     if params := getattr(type(tree), "__dataclass_params__", None):
         return not params.frozen
-    return isinstance(tree, list | dict | deque) or _is_record(tree)
+    return isinstance(tree, list | dict | deque | np.random.Generator) or _is_record(tree)
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]]:
     if callable(tree) or isinstance(tree, eqx.Module):  # whose numbers are all settings
         return []
+    if isinstance(tree, np.random.Generator):
+        return list(tree.bit_generator.state.items())
     if opened := open_container(tree):
         return list(keyed_children(*opened))
     if isinstance(tree, dict | list | deque):
@@ -221,6 +235,9 @@ def _restored(tree: Any, path: str, values: Mapping[str, Any], above: tuple[int,
     """`tree` with `values`: itself if it can be edited in place, and otherwise a copy."""
     if path in values and is_plain(tree):
         tree = _refilled(tree, values[path])
+    if isinstance(tree, np.random.Generator):
+        tree.bit_generator.state = _restored(tree.bit_generator.state, path, values)
+        return tree
     if id(tree) in above or isinstance(tree, set | frozenset):
         return tree
     changed = {

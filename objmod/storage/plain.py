@@ -12,6 +12,7 @@ SEQUENCES = list, tuple, set, frozenset, deque
 _NUMPY_SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bBhHiIqQefdFD"}
 _TYPES: dict[str, Any] = {cls.__name__: cls for cls in (*SEQUENCES, dict)} | _NUMPY_SCALARS
 _TYPES["complex"] = lambda parts: complex(*parts)
+_TYPES["int"] = lambda digits: int(digits, 16)
 
 
 def is_plain(value: Any) -> bool:
@@ -48,6 +49,8 @@ def _encoded(value: Any) -> Any:
     if isinstance(value, np.generic):
         is_known = value.dtype.name in _NUMPY_SCALARS
         return {value.dtype.name: _encoded(value.item())} if is_known else float(value)
+    if isinstance(value, int) and value.bit_length() > 1024:  # Python limits decimal digits
+        return {"int": hex(value)}
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
     if isinstance(value, dict):

@@ -9,6 +9,8 @@ import jax
 from safetensors import SafetensorError
 
 from objmod.core.base.errors import BadTypeError, BadValueError, CheckpointError
+from objmod.core.graphs.graph import Flat
+from objmod.core.scopes.threads import undonated
 from objmod.core.trees.messages import abridge, describe, listing
 from objmod.storage import format
 from objmod.storage.atomic import replacing
@@ -43,8 +45,19 @@ def save(
         (['bias', 'weight'], 'digits')
     """
     path = checked_path("save", path)
-    flat = checked_survey("save", obj)
     metadata = _checked_metadata({} if metadata is None else metadata)
+    try:
+        with undonated():  # another thread may be training
+            flat = checked_survey("save", obj)
+            numbers, arrays = numbers_of(obj, flat), format.fetched(_storable_arrays(flat))
+        with replacing(path) as draft:
+            format.write(draft, arrays, numbers, metadata)
+    except (OSError, SafetensorError, UnicodeError, MemoryError) as error:
+        raise _unwritten(path, error) from error
+    note_checkpointed(flat)
+
+
+def _storable_arrays(flat: Flat) -> dict[str, Any]:
     arrays = flat.by_path(flat.layout.order)
     if spanning := [name for name, x in arrays.items() if _spans_processes(x)]:
         raise CheckpointError(
@@ -55,13 +68,7 @@ def save(
     reasons = {name: _why_empty(x) or format.why_unstorable(name, x) for name, x in arrays.items()}
     if problems := [f"{name}: {reason}" for name, reason in reasons.items() if reason]:
         raise CheckpointError(listing("om.save cannot store:", problems, "Nothing was written."))
-    numbers = numbers_of(obj, flat)
-    try:
-        with replacing(path) as draft:
-            format.write(draft, arrays, numbers, metadata)
-    except (OSError, SafetensorError, UnicodeError, MemoryError) as error:
-        raise _unwritten(path, error) from error
-    note_checkpointed(flat)
+    return arrays
 
 
 def _spans_processes(array: Any) -> bool:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
-import safetensors
+import safetensors.numpy
 
 import objmod as om
 from tests.models import Box, Gain, refused

@@ -125,6 +125,7 @@ Phase, Point = enum.IntEnum("Phase", "WARM HOT"), collections.namedtuple("Point"
         (Phase.WARM, Phase.HOT),
         ([], [0.5, (1, 2.0), {"name": "a", 3: None}]),
         ([1, 2], []),
+        ([], [np.float32(1), np.float64(2)]),
         ({"a": 0}, {"a": 1, "b": {"c": 2}}),
         ({}, {3: 0.5, "a.b": 1}),
         (set(), {4}),
@@ -155,6 +156,23 @@ def test_a_number_and_a_scalar_array_stand_for_each_other(path):
     om.save(path, {"model": Gain(), "step": jnp.asarray(5), "epoch": 3})
     run = om.load(path, {"model": Gain(), "step": 0, "epoch": jnp.asarray(0)})
     assert (repr(run["step"]), repr(run["epoch"])) == ("5", repr(jnp.int32(3)))
+
+
+def test_an_integer_of_any_size_comes_back(path):
+    om.save(path, [Gain(), -(2**20_000)])
+    assert om.load(path, [Gain(), 0])[1] == -(2**20_000)
+
+
+def test_a_numpy_generator_goes_on_where_it_was(path):
+    (generator := np.random.default_rng(1)).random()
+    om.save(path, {"model": Gain(), "shuffle": generator})
+    run = om.load(path, {"model": Gain(), "shuffle": np.random.default_rng(2)})
+    assert run["shuffle"].random() == generator.random()
+
+
+def test_a_shared_module_gets_its_numbers_by_any_of_its_paths(path):
+    om.save(path, dict.fromkeys("ab", Trainer().advance()))
+    assert om.load(path, dict.fromkeys("ba", Trainer()))["a"].progress() == ADVANCED
 
 
 def part(prefix):
