@@ -5,6 +5,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 import objmod as om
+from objmod.core.base.hints import Assignable
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input
 from objmod.nn.parameters import check_dtype, floating, held, ready_for
 
@@ -22,7 +23,7 @@ class PReLU(om.Module):
         [-1.0, 3.0]
     """
 
-    weight: Float[Array, " num_parameters"]
+    weight: Assignable[Float[Array, " num_parameters"], om.Shared]
 
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, *, dtype: DTypeLike = jnp.float32

@@ -12,8 +12,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Real
 
 import objmod as om
+from objmod.core.base.hints import MaybeNone
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.inspecting.capturing import is_recorded, record
+from objmod.lifting.changes import may_reshape
 from objmod.nn.cache import KeyValueCache, MemoryCache, TokenCache, check_length, has_room, recalled
 from objmod.nn.checks import (
     check_callable,
@@ -77,7 +79,7 @@ class MultiheadAttention(om.Module):
     out_proj: Linear
     dropout: Dropout | None
     rotary: Callable[..., Any] | None
-    cache: KeyValueCache | None
+    cache: KeyValueCache | MaybeNone
     # The projections know these too, but surgery may put any callable in their place.
     input_sizes: tuple[int, int, int]
     head_dim: int
@@ -277,6 +279,10 @@ class MultiheadAttention(om.Module):
         is_cross = key is not None and key is not query
         query, key, value = self._checked_inputs(query, key, value)
         cache = self._checked_cache(query.shape[:-2], is_cross)
+        is_by_position = is_causal or span is not None or self.rotary is not None
+        is_new_memory = is_cross and isinstance(cache, TokenCache)
+        if is_new_memory and not is_by_position and not may_reshape(self):
+            cache = None  # no cache of the memory's size can be made here, so project it each time
         is_appended = cache is not None and not is_cross
         q = self._heads(self.q_proj(query))
         *batch, queries, heads, _ = q.shape

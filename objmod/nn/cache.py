@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 import objmod as om
+from objmod.core.base.hints import Assignable
 from objmod.core.base.pickling import pickled_as
 from objmod.nn.appends import appended, start_for, written
 from objmod.nn.checks import check_shape, describe, mismatch
@@ -37,7 +38,7 @@ class KeyValueCache(om.Module):
 
     keys: Float[Array, "*batch max_length heads head_dim"] = om.buffer()
     values: Float[Array, "*batch max_length heads head_dim"] = om.buffer()
-    length: Int[Array, ""] = om.buffer()
+    length: Assignable[Int[Array, ""], int] = om.buffer()
 
     if not TYPE_CHECKING:  # with this in sight, type checkers would accept a misspelt field
 

@@ -122,7 +122,7 @@ class RNNCell(_Cell):
         return self.activation(self.input_proj(x) + self.hidden_proj(h))
 
 
-class GRUCell(_Cell):
+class GRUCell(_Cell, init=False):
     """A gated recurrent unit. Each projection gives the reset gate, update gate and candidate.
 
     Args:
@@ -156,7 +156,7 @@ class GRUCell(_Cell):
         return (1 - update) * jnp.tanh(x_new + reset * h_new) + update * h
 
 
-class LSTMCell(_Cell):
+class LSTMCell(_Cell, init=False):
     """A long short-term memory, whose state is the pair `(h, c)`.
 
     Each projection gives the input gate, forget gate, candidate and output gate.

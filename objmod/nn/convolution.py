@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
+from objmod.core.base.hints import Assignable, MaybeNone
 from objmod.core.base.pickling import pickled_as
 from objmod.core.modules.rng import KeySource
 from objmod.nn.checks import check_divides, check_sizes, check_unstacked, checked_input, mismatch
@@ -45,8 +46,8 @@ _NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "repli
 class _Convolution(om.Module):
     spatial_dims: ClassVar[int]
 
-    weight: Inexact[Array, "*kernel_size grouped_channels channels"]
-    bias: Inexact[Array, " out_channels"] | None
+    weight: Assignable[Inexact[Array, "*kernel_size grouped_channels channels"], om.Shared]
+    bias: Assignable[Inexact[Array, " out_channels"] | MaybeNone, om.Shared]
     stride: tuple[int, ...]
     padding: Pairs | str
     dilation: tuple[int, ...]
@@ -125,7 +126,7 @@ class _Convolution(om.Module):
 
 
 @pickled_as("Conv")
-class Conv(_Convolution):
+class Conv(_Convolution, init=False):
     """The base of `Conv1d`, `Conv2d` and `Conv3d`."""
 
     def __call__(self, x: Shaped[Array, "... in_channels"]) -> Inexact[Array, "... out_channels"]:
@@ -256,13 +257,13 @@ def _fold_padding(
     return zeros.at[(slice(None),) * axis + (originals,)].add(y)
 
 
-class Conv1d(Conv):
+class Conv1d(Conv, init=False):
     """A convolution of `(..., length, channels)`. See `Conv2d`."""
 
     spatial_dims: ClassVar[int] = 1
 
 
-class Conv2d(Conv):
+class Conv2d(Conv, init=False):
     """A convolution of `(..., height, width, channels)`.
 
     `weight` is `(*kernel_size, in_channels // groups, out_channels)`. A size is one integer, or
@@ -294,19 +295,19 @@ class Conv2d(Conv):
     spatial_dims: ClassVar[int] = 2
 
 
-class Conv3d(Conv):
+class Conv3d(Conv, init=False):
     """A convolution of `(..., depth, height, width, channels)`. See `Conv2d`."""
 
     spatial_dims: ClassVar[int] = 3
 
 
-class ConvTranspose1d(ConvTranspose):
+class ConvTranspose1d(ConvTranspose, init=False):
     """The adjoint of `Conv1d`. See `ConvTranspose2d`."""
 
     spatial_dims: ClassVar[int] = 1
 
 
-class ConvTranspose2d(ConvTranspose):
+class ConvTranspose2d(ConvTranspose, init=False):
     """The adjoint of the `Conv2d` with the same `weight` and options, plus a bias.
 
     So `weight` is `(*kernel_size, out_channels // groups, in_channels)`. A stride maps several
@@ -339,7 +340,7 @@ class ConvTranspose2d(ConvTranspose):
     spatial_dims: ClassVar[int] = 2
 
 
-class ConvTranspose3d(ConvTranspose):
+class ConvTranspose3d(ConvTranspose, init=False):
     """The adjoint of `Conv3d`. See `ConvTranspose2d`."""
 
     spatial_dims: ClassVar[int] = 3

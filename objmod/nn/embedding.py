@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Inexact, Integer, Real
 
 import objmod as om
+from objmod.core.base.hints import Assignable
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
@@ -51,7 +52,7 @@ class Embedding(om.Module):
         ((3, 4), (3, 10))
     """
 
-    weight: Inexact[Array, "num_embeddings embedding_dim"]
+    weight: Assignable[Inexact[Array, "num_embeddings embedding_dim"], om.Shared]
     padding_idx: int | None
 
     def __init__(

@@ -52,13 +52,13 @@ class _LazyConvolution(Lazy):
         super().__init__(functools.partial(_build, self.builds, args, **options), key=key)
 
 
-class LazyConv1d(_LazyConvolution):
+class LazyConv1d(_LazyConvolution, init=False):
     """A `Conv1d` without its first argument, which `om.materialize` finds."""
 
     builds: ClassVar[type] = convolution.Conv1d
 
 
-class LazyConv2d(_LazyConvolution):
+class LazyConv2d(_LazyConvolution, init=False):
     """A `Conv2d` without its first argument, which `om.materialize` finds.
 
     Args:
@@ -77,19 +77,19 @@ class LazyConv2d(_LazyConvolution):
     builds: ClassVar[type] = convolution.Conv2d
 
 
-class LazyConv3d(_LazyConvolution):
+class LazyConv3d(_LazyConvolution, init=False):
     """A `Conv3d` without its first argument, which `om.materialize` finds."""
 
     builds: ClassVar[type] = convolution.Conv3d
 
 
-class LazyConvTranspose1d(_LazyConvolution):
+class LazyConvTranspose1d(_LazyConvolution, init=False):
     """A `ConvTranspose1d` without its first argument, which `om.materialize` finds."""
 
     builds: ClassVar[type] = convolution.ConvTranspose1d
 
 
-class LazyConvTranspose2d(_LazyConvolution):
+class LazyConvTranspose2d(_LazyConvolution, init=False):
     """A `ConvTranspose2d` without its first argument, which `om.materialize` finds.
 
     Args:
@@ -108,7 +108,7 @@ class LazyConvTranspose2d(_LazyConvolution):
     builds: ClassVar[type] = convolution.ConvTranspose2d
 
 
-class LazyConvTranspose3d(_LazyConvolution):
+class LazyConvTranspose3d(_LazyConvolution, init=False):
     """A `ConvTranspose3d` without its first argument, which `om.materialize` finds."""
 
     builds: ClassVar[type] = convolution.ConvTranspose3d

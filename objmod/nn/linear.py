@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
+from objmod.core.base.hints import Assignable, MaybeNone
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import check_sizes, check_unstacked, checked_input, mismatch
 from objmod.nn.meshes import out_sharding, spec_of
@@ -44,8 +45,8 @@ class Linear(om.Module):
         (5, 4)
     """
 
-    weight: Inexact[Array, "in_features out_features"]
-    bias: Inexact[Array, " out_features"] | None
+    weight: Assignable[Inexact[Array, "in_features out_features"], om.Shared]
+    bias: Assignable[Inexact[Array, " out_features"] | MaybeNone, om.Shared]
 
     def __init__(
         self,
@@ -104,8 +105,8 @@ class Einsum(om.Module):
         (5, 2, 4)
     """
 
-    weight: Inexact[Array, "..."]
-    bias: Inexact[Array, "..."] | None
+    weight: Assignable[Inexact[Array, "..."], om.Shared]
+    bias: Assignable[Inexact[Array, "..."] | MaybeNone, om.Shared]
     equation: str
 
     def __init__(

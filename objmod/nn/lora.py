@@ -9,6 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Inexact, Shaped
 
 import objmod as om
+from objmod.core.graphs.filters import matching, warn_of_unused_globs
+from objmod.core.graphs.graph import survey
 from objmod.core.modules.rng import KeySource, drawn
 from objmod.nn.checks import (
     check_sizes,
@@ -143,12 +145,15 @@ def add_lora(
         raise mismatch("add_lora", "a built model", f"lazy layers at {unbuilt}", fix)
     adaptable = om.All((om.Param, om.Frozen), om.Not((LoRA, Reparametrized)))
     layers = _linears_by_weight(model)
-    chosen = [x for path in om.state(model, om.All(where, adaptable)) for x in layers.get(path, ())]
+    flat = survey(model)
+    matched = flat.by_path(matching(om.All(where, adaptable), flat))
+    chosen = [x for path in matched for x in layers.get(path, ())]
     if not chosen:
         paths = [path for path in om.state(model, adaptable) if path in layers]
         fix = f"Choose among: {', '.join(paths[:8])}{', ...' if len(paths) > 8 else ''}."
         expected = "`where` to match the weight of a Linear inside the model"
         raise mismatch("add_lora", expected, repr(where), fix if paths else "It has none to adapt.")
+    warn_of_unused_globs(where, flat)
     om.replace(model, Linear, lambda layer: layer)  # raise now, if it will, before any is frozen
     keys = jax.random.split(drawn(key), len(chosen))
     adapters = {

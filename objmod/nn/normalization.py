@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 import objmod as om
+from objmod.core.base.hints import Assignable, MaybeNone
 from objmod.core.base.pickling import pickled_as
 from objmod.nn.checks import (
     check_divides,
@@ -38,8 +39,8 @@ from objmod.nn.sizes import is_surely_less, is_symbolic
 class _Norm(Tunable):
     """The learned scale and shift that follow a normalization. Either may be absent."""
 
-    weight: Float[Array, "*features"] | None
-    bias: Float[Array, "*features"] | None
+    weight: Assignable[Float[Array, "*features"] | MaybeNone, om.Shared]
+    bias: Assignable[Float[Array, "*features"] | MaybeNone, om.Shared]
     features: tuple[int, ...]
     eps: float = om.field(metadata=setting())
 

@@ -208,7 +208,7 @@ class _AdaptivePool(om.Module):
 
 
 @pickled_as("AdaptiveMaxPool")
-class AdaptiveMaxPool(_AdaptivePool):
+class AdaptiveMaxPool(_AdaptivePool, init=False):
     """The base of `AdaptiveMaxPool1d`, `AdaptiveMaxPool2d` and `AdaptiveMaxPool3d`."""
 
     def __call__(self, x: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
@@ -216,7 +216,7 @@ class AdaptiveMaxPool(_AdaptivePool):
 
 
 @pickled_as("AdaptiveAvgPool")
-class AdaptiveAvgPool(_AdaptivePool):
+class AdaptiveAvgPool(_AdaptivePool, init=False):
     """The base of `AdaptiveAvgPool1d`, `AdaptiveAvgPool2d` and `AdaptiveAvgPool3d`."""
 
     def __call__(self, x: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
@@ -230,13 +230,13 @@ class AdaptiveAvgPool(_AdaptivePool):
         return self._pool(x, mean)
 
 
-class MaxPool1d(MaxPool):
+class MaxPool1d(MaxPool, init=False):
     """`MaxPool2d` for `(..., length, channels)`."""
 
     spatial_dims: ClassVar[int] = 1
 
 
-class MaxPool2d(MaxPool):
+class MaxPool2d(MaxPool, init=False):
     """The maximum of each window of `(..., height, width, channels)`.
 
     Args:
@@ -255,19 +255,19 @@ class MaxPool2d(MaxPool):
     spatial_dims: ClassVar[int] = 2
 
 
-class MaxPool3d(MaxPool):
+class MaxPool3d(MaxPool, init=False):
     """`MaxPool2d` for `(..., depth, height, width, channels)`."""
 
     spatial_dims: ClassVar[int] = 3
 
 
-class AvgPool1d(AvgPool):
+class AvgPool1d(AvgPool, init=False):
     """`AvgPool2d` for `(..., length, channels)`."""
 
     spatial_dims: ClassVar[int] = 1
 
 
-class AvgPool2d(AvgPool):
+class AvgPool2d(AvgPool, init=False):
     """The mean of each window of `(..., height, width, channels)`.
 
     Args:
@@ -286,19 +286,19 @@ class AvgPool2d(AvgPool):
     spatial_dims: ClassVar[int] = 2
 
 
-class AvgPool3d(AvgPool):
+class AvgPool3d(AvgPool, init=False):
     """`AvgPool2d` for `(..., depth, height, width, channels)`."""
 
     spatial_dims: ClassVar[int] = 3
 
 
-class AdaptiveMaxPool1d(AdaptiveMaxPool):
+class AdaptiveMaxPool1d(AdaptiveMaxPool, init=False):
     """`AdaptiveMaxPool2d` for `(..., length, channels)`."""
 
     spatial_dims: ClassVar[int] = 1
 
 
-class AdaptiveMaxPool2d(AdaptiveMaxPool):
+class AdaptiveMaxPool2d(AdaptiveMaxPool, init=False):
     """The maxima of `output_size` windows of `(..., height, width, channels)`.
 
     Along an axis, window `i` is from `floor(i * size / output_size)` up to
@@ -316,19 +316,19 @@ class AdaptiveMaxPool2d(AdaptiveMaxPool):
     spatial_dims: ClassVar[int] = 2
 
 
-class AdaptiveMaxPool3d(AdaptiveMaxPool):
+class AdaptiveMaxPool3d(AdaptiveMaxPool, init=False):
     """`AdaptiveMaxPool2d` for `(..., depth, height, width, channels)`."""
 
     spatial_dims: ClassVar[int] = 3
 
 
-class AdaptiveAvgPool1d(AdaptiveAvgPool):
+class AdaptiveAvgPool1d(AdaptiveAvgPool, init=False):
     """`AdaptiveAvgPool2d` for `(..., length, channels)`."""
 
     spatial_dims: ClassVar[int] = 1
 
 
-class AdaptiveAvgPool2d(AdaptiveAvgPool):
+class AdaptiveAvgPool2d(AdaptiveAvgPool, init=False):
     """The means of `output_size` windows of `(..., height, width, channels)`.
 
     The windows are those of `AdaptiveMaxPool2d`. An `output_size` of 1 is global pooling.
@@ -345,7 +345,7 @@ class AdaptiveAvgPool2d(AdaptiveAvgPool):
     spatial_dims: ClassVar[int] = 2
 
 
-class AdaptiveAvgPool3d(AdaptiveAvgPool):
+class AdaptiveAvgPool3d(AdaptiveAvgPool, init=False):
     """`AdaptiveAvgPool2d` for `(..., depth, height, width, channels)`."""
 
     spatial_dims: ClassVar[int] = 3

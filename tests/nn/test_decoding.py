@@ -1,5 +1,7 @@
 """`nn.decoding`. The reference is always the model called once, with no cache and no padding."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,6 +131,27 @@ def test_mapped_prompts_and_gradients():
     assert_close(gradient(decode), gradient(Block.__call__), 1e-4)
 
 
+def in_a_while_loop(model, x, memory):
+    def step(carry):
+        place, ys = carry
+        return place + 1, ys.at[place].set(model(x[place][None], memory)[0])
+
+    return om.filter_while_loop(lambda carry: carry[0] < len(x), step, (0, jnp.zeros_like(x)))[1]
+
+
+def block_by_block(model, x, memory):
+    return token_by_token(lambda x: functools.reduce(lambda x, b: b(x, memory), model, x), x)
+
+
+@pytest.mark.full_run
+@pytest.mark.parametrize("loop", [in_a_while_loop, block_by_block])
+def test_cross_attention_works_where_it_can_make_no_cache(loop):
+    model, x, memory = BUILDERS["stack"](), normal(3, WIDTH), normal(5, MEMORY_WIDTH)
+    with nn.decoding(model, 3):
+        ys = once(lambda *inputs: loop(model, *inputs), x, memory)
+    assert_close(ys, once(model, x, memory))
+
+
 def equations(jaxpr, loops=0):
     """Each equation, and the number of loops over tokens or blocks that it is in."""
     for equation in jaxpr.eqns:
@@ -137,7 +160,7 @@ def equations(jaxpr, loops=0):
             yield from equations(inner, loops + (equation.primitive.name == "scan"))
 
 
-@pytest.mark.parametrize("name", ["list"])
+@pytest.mark.parametrize("name", ["stack", "list"])
 def test_a_token_costs_one_check_and_no_projection_of_the_memory(name):
     def decode(x, memory):
         with nn.decoding(model := BUILDERS[name](), 9):

@@ -69,7 +69,7 @@ def test_a_selector_picks_layers_and_a_second_call_adds_the_rest(model):
     assert len(om.state(model, om.Param)) == 6
 
 
-@pytest.mark.parametrize("where", ["*.q_proj.*", "layers.0", nn.LayerNorm, "*.bias"])
+@pytest.mark.parametrize("where", ["*.q_proj.*", "layers.9", nn.LayerNorm, "*.bias"])
 def test_a_selector_that_matches_nothing_raises(model, where):
     with refused(ValueError, "add_lora", repr(where), "layers.0.weight", keeps=model):
         nn.add_lora(model, 2, where, key=KEY)

@@ -38,12 +38,11 @@ def test_tying_an_array_keeps_its_annotation():
     assert layer.weight.value.sharding.spec == jax.P(None, "model")
 
 
-def test_tying_a_frozen_array_warns_unless_it_stays_frozen():
+def test_a_frozen_array_stays_frozen_when_it_is_tied():
     first, second = om.freeze([nn.Linear(2, 2, key=KEY), nn.Linear(2, 2, key=KEY)])
-    with pytest.warns(UserWarning, match="was frozen"):
-        first.weight = om.Shared(first.weight)
+    first.weight = om.Shared(first.weight)
     second.weight = om.freeze(om.Shared(second.weight))
-    assert not om.state(second, om.Param)
+    assert not om.state([first, second], om.Param)
 
 
 @pytest.mark.full_run
