@@ -6,8 +6,9 @@ directly, so it looks at the settings and settles them first.
 """
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,8 +19,10 @@ import optax
 from objmod.core.base.kinds import is_inexact
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.scopes.slots import storable
-from objmod.core.trees.tree import array_types, is_array
+from objmod.core.trees.tree import array_types
 from objmod.training.optax_states import name_of, nodes_of
+
+_HOST_VALUES = float, np.ndarray, numbers.Number  # the last is slow to check
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,7 @@ def settle(state: dict[str, Any], step: Any) -> None:
     for path in [path for path, value in state.items() if type(value) not in array_types]:
         if isinstance(value := state[path], Lent):
             value = state[path] = value.settings[value.name]
-        if isinstance(value, numbers.Number | np.ndarray):
+        if isinstance(value, _HOST_VALUES):
             if current_trace() is EAGER:
                 state[path] = _as_array(value, path, state, step)
             else:
@@ -57,15 +60,17 @@ def settle(state: dict[str, Any], step: Any) -> None:
                     state[path] = _as_array(value, path, state, step)
 
 
-# This puts a small array on a device several times sooner than `jax.device_put` does.
-_on_device = jax.jit(lambda array: array)
+@functools.cache
+def _filler(shape: tuple[int, ...], dtype: Any) -> Callable[[float], Any]:
+    """A warm jitted call takes a quarter of the time of `jnp.full` or `jax.device_put`."""
+    return jax.jit(lambda number: jnp.full(shape, number, dtype))
 
 
 def _as_array(value: Any, path: str, state: dict[str, Any], step: Any) -> Any:
     if not is_setting(path) or isinstance(value, np.ndarray):
         return storable(jnp.array(value))
     # The array that was replaced is gone, but optax gives all floating settings one dtype.
-    others = (x for p, x in state.items() if is_setting(p) and is_array(x))
-    dtype = next((x.dtype for x in others if is_inexact(x)), np.dtype(float))
-    array = np.full(getattr(step, "shape", ()), value, jax.dtypes.canonicalize_dtype(dtype))
-    return storable(_on_device(array))
+    others = (x for p, x in state.items() if is_setting(p) and type(x) in array_types)
+    dtype = next((x.dtype for x in others if is_inexact(x)), float)
+    number = value if type(value) is float else np.asarray(value + 0.0).item()
+    return _filler(getattr(step, "shape", ()), dtype)(number)

@@ -8,7 +8,7 @@ import optax
 from objmod.core.base.errors import BadTypeError
 from objmod.core.base.kinds import Param, is_inexact
 from objmod.core.closures.fingerprints import parts_within
-from objmod.core.closures.walk import cell_value
+from objmod.core.closures.links import cell_value
 from objmod.core.graphs.filters import All, Filter, Not, matcher, parameters, warn_of_unused_globs
 from objmod.core.graphs.graph import Flat, survey
 from objmod.core.trees.messages import describe

@@ -99,6 +99,8 @@ def test_a_field_that_is_removed_goes_and_the_constructor_is_the_new_one(noteboo
 
 def test_so_does_a_field_with_a_default(notebook):
     nets, edit = notebook
-    model = nets.Net(f32(2))
+    model, call = nets.Net(f32(2), shift=1.0), om.filter_jit(lambda model: model(3.0))
+    assert call(model) == call(model) == 7
     edit(("    shift: float = 0.0\n", ""), (" + self.shift", ""))
     assert list(vars(model)) == ["w", "sizes"]
+    assert call(model) == 6

@@ -71,6 +71,7 @@ def test_an_injected_rate_changes_without_a_new_trace():
     assert (model.left.w, len(traces)) == (0.25, 1)
 
 
+@pytest.mark.full_run
 def test_lbfgs_searches_along_a_line_through_extra_arguments():
     def loss(model):
         return (model.left.w - 1) ** 2 + 10 * (model.right["head"].w + 2) ** 2

@@ -49,7 +49,7 @@ FACTORIES = {
     if inspect.isfunction(value) and not name.startswith(("_", *NOT_OPTIMIZERS))
     if package is contrib or value.__module__ == optax.adam.__module__
 } | WRAPPED
-QUICK = {"adamw", "dpsgd", "momo", "MultiSteps", "noisy_sgd", "schedule_free_adamw"}
+QUICK = {"adamw", "dpsgd", "momo", "schedule_free_adamw"}
 
 
 def make(name):

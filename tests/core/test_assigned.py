@@ -93,6 +93,21 @@ def test_what_a_parents_constructor_assigns_is_a_setting():
     assert assigned_numbers(parent) == assigned_numbers(parent.run) == {}
 
 
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    epoch: int = 0
+
+
+def test_a_checkpoint_restores_none_and_the_fields_of_a_frozen_dataclass(tmp_path):
+    saved, target = Pair(1.0, Progress()), Pair(2.0, Progress())
+    assert assigned_numbers(saved) == {}
+    saved.left = 0.5
+    saved.left, saved.right = None, Progress(3)
+    om.save(tmp_path / "file", [saved, om.Shared(1.0)])
+    om.load(tmp_path / "file", [target, om.Shared(1.0)])
+    assert (target.left, target.right) == (None, Progress(3))
+
+
 def test_an_assignment_changes_neither_the_structure_nor_the_trace():
     assigned, made = Run(f32(1)), Run(f32(1), epoch=7)
     assigned.epoch = 7

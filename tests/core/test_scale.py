@@ -67,6 +67,7 @@ def test_filter_jit(build, end):
     assert end(model).calls == 2
 
 
+@pytest.mark.full_run
 def test_a_deep_chain_can_be_searched_frozen_switched_and_deep_copied():
     model = om.freeze(chain(), "*.w").eval()
     assert list(om.state(copy.deepcopy(model), om.Frozen)) == ["right." * DEPTH + "w"]

@@ -69,6 +69,19 @@ def test_a_list_that_is_kept_aside_can_be_edited_again():
         assert list(om.state(box, om.Frozen)) == [f"value.{1 + count}"]
 
 
+def test_a_warm_step_notices_a_list_that_was_reordered():
+    box = marked()
+
+    @om.filter_jit
+    def double():
+        om.update(box, {path: 2 * x for path, x in om.state(box, om.Param).items()})
+
+    double(), double()
+    box.value.append(box.value.pop(0))
+    double()
+    assert [array.item() for array in box.value] == [2, 24, 8]
+
+
 def test_a_window_that_is_marked_throughout_slides_in_a_loop():
     box = om.freeze(Box([f32(1), f32(2)]))
 

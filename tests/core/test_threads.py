@@ -51,15 +51,21 @@ def running(step):
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
-def test_a_reader_sees_one_step(read):
+STEPS = {"eager": lambda fn: fn, "jit": om.filter_jit, "donating": om.filter_jit(donate=True)}
+CASES = [(read, step) for read in READERS for step in STEPS if step != "donating"]
+
+
+@pytest.mark.parametrize(
+    ("read", "step"), [*CASES, ("clone", "donating"), ("deepcopy", "donating")]
+)
+def test_a_reader_sees_one_step(read, step):
     model = Box([Gain(0) for _ in range(8)])
     run = Pair(model, om.Optimizer(model, optax.GradientTransformation(no_state, as_given)))
     ones = {path: 1 + array for path, array in om.state(model).items()}
     steps = set()
-    with running(lambda: run.right.update(model, ones)):
+    with running(STEPS[step](lambda: run.right.update(model, ones))):
         while len(steps) < 15:
-            (count,) = {np.asarray(array).item() for array in read(run).values()}
+            (count,) = {np.asarray(array).item() for array in READERS[read](run).values()}
             steps.add(count)
 
 

@@ -173,6 +173,7 @@ def test_an_abstract_run_that_adds_alike_resumes(tmp_path):
     assert_same(resumed, run)
 
 
+@pytest.mark.full_run
 def test_a_released_pickle_takes_more_arrays_given_a_transformation():
     run = unpickled("3fd6204.pickle")["run"]
     model, optimizer = om.unfreeze(run["model"]), run["optimizer"]

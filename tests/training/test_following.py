@@ -55,6 +55,14 @@ def test_a_step_raises_until_add_has_moved_the_moments(edit, expected, item, cal
     assert values(model) == expected
 
 
+def test_a_warm_step_notices_arrays_that_were_reordered():
+    model, optimizer = trained(f32, JITTED)
+    JITTED(model, optimizer, f32(0))
+    model.value.reverse()
+    with refused(om.ObjmodError, "changed places"):
+        JITTED(model, optimizer, f32(0))
+
+
 def test_arrays_that_are_swapped_by_two_assignments_never_trade_moments():
     model, optimizer = trained(f32, step)
     model.value[0], model.value[1] = model.value[1], model.value[0]

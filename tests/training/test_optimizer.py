@@ -284,6 +284,7 @@ def test_a_complex_parameter_descends_by_the_closed_form():
     assert complex(box.value) == pytest.approx(1j + (2 + 2j) / 4)
 
 
+@pytest.mark.full_run(but=["adam", "sam"])
 @pytest.mark.parametrize("name", ["adam", "lbfgs", "sam"])
 def test_other_optimizers_reach_a_complex_minimum(name):
     def value_fn(params):

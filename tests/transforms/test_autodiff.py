@@ -477,6 +477,7 @@ def test_a_hessian_is_a_module_of_modules():
     assert counter.calls == 1
 
 
+@pytest.mark.full_run
 def test_a_hessian_of_two_arguments_matches_jax():
     def fn(a, b):
         return a**2 * b**3

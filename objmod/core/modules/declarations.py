@@ -19,7 +19,7 @@ import numpy as np
 
 from objmod.core.base.kinds import Buffer, Kind
 from objmod.core.base.node import Node
-from objmod.core.base.pickling import internal_names, pickled_as
+from objmod.core.base.pickling import pickled_as
 from objmod.core.scopes.settings import is_number
 from objmod.core.trees.tree import array_types, leaves_of
 
@@ -60,9 +60,6 @@ def _has_number(value: Any) -> bool:
 @pickled_as("never")
 def _never(_: Any) -> bool:
     return False
-
-
-internal_names["is_floating_array"] = _never
 
 
 def kind_of(declared: dataclasses.Field[Any]) -> type[Kind] | None:

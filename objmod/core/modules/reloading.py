@@ -14,6 +14,7 @@ from objmod.core.base.errors import ObjmodError
 from objmod.core.base.node import MARKS
 from objmod.core.graphs.layout import layout_for
 from objmod.core.modules.fields import FieldDescriptor
+from objmod.core.scopes.scope import marks_written
 from objmod.core.scopes.settings import note_settings
 
 _TABLES = "_objmod_rules", "_objmod_kinds", "__dataclass_fields__", "_objmod_fields"
@@ -41,6 +42,7 @@ def is_outdated(cls: type) -> bool:
 def take_fields(cls: Any, before: dict[str, Any]) -> None:
     """The tables of `cls` have been replaced. Its fields were those of `before`."""
     layout_for.cache_clear()
+    marks_written[0] += 1  # so that a warm call checks the classes and the fields of its modules
     declared = cls._objmod_fields
     for name in before.keys() - declared.keys():
         if type(vars(cls).get(name)) is FieldDescriptor:

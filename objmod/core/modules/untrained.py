@@ -9,7 +9,7 @@ from objmod.core.base.kinds import is_inexact
 from objmod.core.base.node import Node, label
 from objmod.core.closures.callables import layers_of, part_names
 from objmod.core.closures.fingerprints import is_users_function
-from objmod.core.closures.walk import cell_value
+from objmod.core.closures.links import cell_value
 from objmod.core.graphs.graph import flatten_unchecked
 from objmod.core.scopes.settings import is_number
 from objmod.core.trees.messages import describe

@@ -1,20 +1,22 @@
 """Telling a module's settings from the plain numbers that are part of its state.
 
-A *setting* is a number or a flag that a constructor left in a field, such as a stride. Any other
-was *assigned* later, such as an epoch, and a checkpoint restores it. Each module keeps a record of
-its settings, which its copies share. Comparing with the record also finds what no assignment told
-of: an edit to a list or dict, and what a transform wrote back.
+A *setting* is a number, a flag or `None` that a constructor left in a field, such as a stride. Any
+other was *assigned* later, such as an epoch, and a checkpoint restores it. Each module keeps a
+record of its settings, which its copies share. Comparing with the record also finds what no
+assignment told of: an edit to a list or dict, and what a transform wrote back.
 """
 
+import dataclasses
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from objmod.core.base.node import Fields, Node, set_settings
+from objmod.core.closures.constants import is_frozen_dataclass
 from objmod.core.scopes.scope import fields_of, local
-from objmod.core.trees.tree import array_types, leaves_with_paths, open_container
+from objmod.core.trees.tree import array_types, join, leaves_with_paths
 
 _NUMBERS = float, int, complex, np.number, np.bool_
 _MODES = "training", "inference"  # ours, and that of Equinox's layers
@@ -44,13 +46,23 @@ def is_number(value: Any) -> bool:
 def _numbers_in(module: Node, name: str, value: Any) -> dict[str, Any]:
     if type(value) in array_types or name in module._objmod_opaque or name == "training":
         return {}
-    if open_container(value) is None:
-        return {name: value} if is_number(value) else {}
+    if value is None or is_number(value):
+        return {name: value}
     return {
         path: leaf
-        for path, leaf in leaves_with_paths(value, name)
-        if is_number(leaf) and path.rpartition(".")[2] not in _MODES
+        for path, leaf in _leaves(value, name)
+        if (leaf is None or is_number(leaf)) and path.rpartition(".")[2] not in _MODES
     }
+
+
+def _leaves(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """With the fields of a frozen dataclass, which is one static value to the rest of objmod."""
+    for at, leaf in leaves_with_paths(tree, path):
+        if is_frozen_dataclass(leaf) and not callable(leaf):
+            for field in dataclasses.fields(leaf):
+                yield from _leaves(getattr(leaf, field.name, None), join(at, field.name))
+        else:
+            yield at, leaf
 
 
 def note_settings(module: Node, names: Iterable[str]) -> None:
@@ -79,7 +91,7 @@ def note_assignment(module: Node, name: str) -> None:
 
 
 def assigned_numbers(module: Node) -> dict[str, Any]:
-    """The numbers and flags that are no settings, by their paths from `module`, without modes."""
+    """The numbers, flags and `None`s that are no settings or modes, by path from `module`."""
     settings = module._objmod_settings
     return {
         path: number
