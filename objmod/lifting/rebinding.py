@@ -8,7 +8,7 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import jax.core
@@ -26,6 +26,7 @@ from objmod.lifting.reads import Reads
 from objmod.lifting.staging import StagedCall
 
 _MOST_INSPECTED = 2000
+_LENGTHS = links.LENGTH, links.RAW_LENGTH
 _KEEP_IN_A_MODULE = "Return it, keep it in a module's field, or make the holder an om.Module."
 _COPY_THE_ARRAYS = (
     "Copy the arrays with om.update(target, source) or om.blend, or make the holder an om.Module."
@@ -61,18 +62,16 @@ def refusing_leaks(reads: Reads, transform: str) -> Iterator[list[StagedCall]]:
     link = min([*left, *moved], key=lambda link: (link.source.is_view, link.source in _LENGTHS))
     if issubclass(type(link.value), Node):
         what, fix = f"held a {type(link.value).__name__} and was rebound", _COPY_THE_ARRAYS
+    elif isinstance(left[link], Node):
+        what, fix = f"was given a new {type(left[link]).__name__}", _KEEP_IN_A_MODULE
     else:
-        name = type(left[link]).__name__ if isinstance(left[link], Node) else None
-        what, fix = f"was given {f'a new {name}' if name else 'a traced value'}", _KEEP_IN_A_MODULE
+        what, fix = "was given a traced value", _KEEP_IN_A_MODULE
     message = (
         f"{paths.of(link)} {what} inside {transform}, which would happen only once, while "
         f"tracing.\n{fix}"
     )
     _undo(reads, [*left, *moved])
     raise MutationError(message)
-
-
-_LENGTHS = links.LENGTH, links.RAW_LENGTH
 
 
 def _changed(reads: Reads) -> list[Link]:
@@ -109,7 +108,7 @@ def _left_by_trace(link: Link, reads: Reads) -> Any:
 
 def _parts_of(value: Any) -> list[Any]:
     cls = type(value)
-    if is_leaf(value) or issubclass(cls, (Node, type, type(links))):
+    if is_leaf(value) or issubclass(cls, (Node, type, ModuleType)):
         return []
     if issubclass(cls, CONTAINERS):
         return [*itertools.islice(items_of(value), 1 if is_data(value) else None)]
@@ -141,13 +140,9 @@ def _moves(link: Link, reads: Reads) -> Iterator[tuple[Link, Any, Any]]:
     if not link.source.is_view and (link.is_written or is_edited):
         yield link, link.value, link.read()
     elif link.source.is_view and (is_edited or reads.edits_unknown):
-        now = link.read()
-        for index, old in enumerate(link.value):
-            yield (
-                reads.link(link.value, links.MEMBER, index),
-                old,
-                now[index] if index < len(now) else None,
-            )
+        now = itertools.chain(link.read(), itertools.repeat(None))
+        for index, (old, new) in enumerate(zip(link.value, now, strict=False)):
+            yield reads.link(link.value, links.MEMBER, index), old, new
 
 
 def _moved_modules(reads: Reads, changed: list[Link], stages: list[StagedCall]) -> list[Link]:
@@ -168,29 +163,31 @@ def _moved_modules(reads: Reads, changed: list[Link], stages: list[StagedCall]) 
 
 
 def _undo(reads: Reads, wrong: list[Link]) -> None:
+    """Logs go last, as putting back a container's items may have shortened it already."""
     views = {id(link.value): link for link in reads.links.values() if link.source.is_view}
     for link in sorted(wrong, key=lambda link: link.source in _LENGTHS):
-        link = views.get(id(link.holder), link)
-        if link.source is links.CLASS_NAMESPACE:
-            continue
-        _put_back(link, reads)
-    for link in wrong:
-        if (view := views.get(id(link.holder))) and view.source is links.CLASS_NAMESPACE:
-            is_absent = link.value is UNBOUND
-            delattr(view.holder, link.key) if is_absent else setattr(
-                view.holder, link.key, link.value
-            )
+        view = views.get(id(link.holder))
+        if view is None:
+            _put_back(link, reads)
+        elif view.source is links.CLASS_NAMESPACE:
+            _set_attribute(view.holder, link.key, link.value)
+        else:
+            _put_back(view, reads)
+
+
+def _set_attribute(holder: Any, name: str, value: Any) -> None:
+    if value is UNBOUND:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
 
 
 def _put_back(link: Link, reads: Reads) -> None:
     holder, source, key, value = link.holder, link.source, link.key, link.value
     if source is links.CELL:
-        cell = holder.__closure__[key]
-        delattr(cell, "cell_contents") if value is UNBOUND else setattr(
-            cell, "cell_contents", value
-        )
+        _set_attribute(holder.__closure__[key], "cell_contents", value)
     elif source is links.SLOT:
-        key.__delete__(holder) if value is UNBOUND else key.__set__(holder, value)
+        _set_attribute(holder, key.__name__, value)
     elif source in (links.ENTRY, links.RAW_ENTRY, links.ELEMENT) and value is not UNBOUND:
         holder[key] = value
     elif source in (links.ENTRY, links.RAW_ENTRY):

@@ -339,3 +339,11 @@ def test_a_stream_with_a_mapped_array_of_its_own_still_branches(transform):
     assert scaled() == plain()
     mapped(scaled, lambda rng, _: rng.scale)  # with no draw, it stays where it was
     assert scaled() == plain()
+
+
+def test_a_module_in_an_opaque_field_is_told_from_an_argument():
+    class Sealed(om.Module):
+        inside: object = om.field(opaque=True)
+
+    sealed, distance = Sealed(Gain(2)), om.filter_jit(lambda s, gain: gain.w - s.inside.w)
+    assert [distance(sealed, gain) for gain in (sealed.inside, Gain(5), sealed.inside)] == [0, 3, 0]

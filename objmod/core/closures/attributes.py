@@ -82,6 +82,13 @@ class Attributes(Containers, abc.ABC):
             elif is_present:
                 yield vars(base)[name], self.only(vars(base)[name])
 
+    def watch_class_names(self, cls: type) -> None:
+        """Notice when one of the user's classes among `cls` and its bases gains an attribute."""
+        for index, base in enumerate(cls.__mro__):
+            if not is_trusted(base):
+                base = self.watch(cls, links.BASE, index) if index else base
+                self.watch(self.namespace(base), links.LENGTH)
+
     def class_of(self, holder: Any) -> type:
         cls = type(holder)
         return self.watch(holder, links.TYPE) if is_watched_class(cls) else cls
@@ -98,8 +105,11 @@ class Attributes(Containers, abc.ABC):
         if type(cls.__getattribute__) is FunctionType and not is_trusted(cls.__getattribute__):
             self.passed.add(holder)
             found.add(UNKNOWN)
-        definition, _ = next(self.definitions(cls, name), (None, None))
-        namespace = self.namespace(holder)
+        namespace, definition = self.namespace(holder), None
+        if name in (namespace or ()) and not any(name in vars(base) for base in cls.__mro__):
+            self.watch_class_names(cls)  # a property that is added later would take precedence
+        else:
+            definition, _ = next(self.definitions(cls, name), (None, None))
         if namespace is not None and not hasattr(type(definition), "__set__"):
             self.read_entry(link := self.link(namespace, self._entry_source(namespace), name)).each(
                 found.add
@@ -157,6 +167,8 @@ class Attributes(Containers, abc.ABC):
             self.passed.add(owner)
 
     def part(self, wrapper: Any, name: str) -> Flow:
+        if name == "_target":
+            return self.read(self.link(wrapper, links.PROXYS_PART, type(wrapper)._target.__get__))
         return self.read(self.link(wrapper, links.PART, name))
 
     def call_each(self, callees: Flow, arguments: Arguments, results: Flow) -> None:

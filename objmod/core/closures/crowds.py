@@ -140,15 +140,14 @@ class Crowds(Attributes):
     def _called_unnamed(self, cls: type) -> list[str]:
         """The methods that Python or a library's base class may call, unnamed by the user."""
         names, trusted = [], [base for base in cls.__mro__[:-1] if is_trusted(base)]
-        for index, base in enumerate(cls.__mro__):
+        self.watch_class_names(cls)
+        for base in cls.__mro__:
             if is_trusted(base):
                 if is_watched_class(base):
                     names.append("__call__")
                     self._layers_read(base)
                 continue
-            base = self.watch(cls, links.BASE, index) if index else base
-            self.watch(namespace := self.namespace(base), links.LENGTH)
-            for name, value in [*namespace.items()]:
+            for name, value in [*vars(base).items()]:
                 is_method = hasattr(type(value), "__get__") and name not in _CALLED_BY_NAME
                 is_override = any(name in vars(other) for other in trusted)
                 is_called = callable(value) if is_special(name) else is_override

@@ -108,7 +108,11 @@ class Source:
 
 
 CELL = Source("cell_value({holder}.__closure__[{key}])")
-PART = Source("getattr({holder}, {key}, UNBOUND)")  # of a function, a method or another wrapper
+PART = Source("getattr({holder}, {key}, UNBOUND)")  # of a method, a partial or another wrapper
+CODE = Source("{holder}.__code__")
+DEFAULTS = Source("{holder}.__defaults__")
+KEYWORD_DEFAULTS = Source("{holder}.__kwdefaults__")
+PROXYS_PART = Source("{key}({holder})")  # by its slot's getter, as a proxy's `getattr` is slow
 TYPE = Source("type({holder})")
 BASE = Source("{holder}.__mro__[{key}]")
 IMPORTED = Source("sys.modules.get({key}, UNBOUND)")

@@ -41,7 +41,7 @@ def _steps_from(value: Any) -> list[Chain]:
     cls = type(value)
     if cls is FunctionType:
         cells = [Link(value, links.CELL, index) for index in range(len(value.__closure__ or ()))]
-        return [(link,) for link in [*cells, Link(value, links.PART, "__defaults__")]]
+        return [(link,) for link in [*cells, Link(value, links.DEFAULTS, None)]]
     if hasattr(cls, "_objmod_parts"):  # but not its caches, which hold modules too
         return [(Link(value, links.PART, name),) for name in part_names(value)]
     if issubclass(cls, CONTAINERS):

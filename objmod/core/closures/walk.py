@@ -79,7 +79,7 @@ class Walk(Operations):
         if isinstance(function, Inner):
             code, outer = function.code, function.frame
         else:
-            code, outer = self.watch(function, links.PART, "__code__"), None
+            code, outer = self.watch(function, links.CODE), None
             is_started = self.started is None or code in self.started
             if not is_started and is_installed_code(function.__globals__):
                 waiting = self.waiting.setdefault(code, [])
@@ -114,12 +114,10 @@ class Walk(Operations):
             if arguments.is_partial or frame.outer or index >= named:
                 variable.add(UNKNOWN)
             if frame.outer is None and index < named:
-                part, key = (
-                    ("__defaults__", index - count) if index < count else ("__kwdefaults__", name)
-                )
-                defaults = self.watch(frame.function, links.PART, part)
+                source = links.DEFAULTS if index < count else links.KEYWORD_DEFAULTS
+                defaults = self.watch(frame.function, source)
                 if defaults is not None:
-                    self.read_item(defaults, key, variable)
+                    self.read_item(defaults, index - count if index < count else name, variable)
 
     def _place_of(self, frame: Frame, name: str) -> Flow | Link:
         """The flow of a local variable, or the link to one that existed before the call."""

@@ -85,12 +85,12 @@ class Entry:
         call: Call,
         captured: list[Node],
         guards: Guards,
-        reachable: dict[int, weakref.ref[Node]],
+        reachable: dict[int, Node],
     ):
         self.guards = guards
         self._captured = [*map(weakref.ref, captured)]
         self._captured_fingerprint = _captured_fingerprint(call)
-        self._reachable = reachable
+        self._reachable = {number: weakref.ref(module) for number, module in reachable.items()}
         self._pins = self._pins_of(call)
 
         slots = call.slots

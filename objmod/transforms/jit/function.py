@@ -67,13 +67,13 @@ class Function(Callee):
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Entry, Call]:
         _refuse_unhashable(args, kwargs)
-        entry, call, obstacle, entry.installed_code = trace(self, args, kwargs)
-        entry.is_reusable, shared = obstacle is None, self.shared
+        entry, call, obstacle, reads_unseen_state = trace(self, args, kwargs)
+        shared = self.shared
         shared.keep(entry.program, call.modules if entry.program.holds_arrays else [])
         if entry.is_reusable:
             self.cache.add(found := _fingerprint(call.arguments), entry, entry.needs)
             # JAX would trace another callable afresh, and so see what no guard can.
-            key = self.identity_key if entry.guards.unseen else self.key
+            key = self.identity_key if reads_unseen_state else self.key
             shared.entries.add((key, found), entry, entry.needs)
         is_outermost = local.scope is None and not any(map(_is_tracer, entry.constants))
         if is_outermost or jax.explain_cache_misses.value:

@@ -111,16 +111,18 @@ class Checks:
 
     def add_guards(self, guards: Guards, roots: Sequence[Any]) -> None:
         """The plan reads links from these very roots, so an equal static value will not do."""
-        self._anchors = {id(roots[number]) for number in guards.roots_used}
-        variables = {number: f"root{number}" for number in guards.roots_used}
-        for number, variable in variables.items():
-            if _is_weak(roots[number]):
-                self.guard_lines.append(
-                    f"if ({variable} := {self.watch(roots[number])}()) is None: return MISS"
-                )
-            else:
-                variables[number] = self.name(roots[number])
-        self.guard_lines += guards.lines(variables.__getitem__, self.name, "MISS")
+        self._anchors = {id(roots[guard.key]) for guard in guards.guards if guard.is_root}
+
+        def root(number: int) -> str:
+            if not _is_weak(roots[number]):
+                return self.name(roots[number])
+            self.guard_lines.append(
+                f"if (root{number} := {self.watch(roots[number])}()) is None: return MISS"
+            )
+            return f"root{number}"
+
+        lines = guards.lines(root, self.name, "MISS", are_roots_known=True)
+        self.guard_lines += lines
 
     def _check_anchors(self, tree: str, found: Leaves) -> None:
         for index, value in enumerate(found.statics):

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +26,7 @@ from objmod.lifting.rebinding import refusing_leaks
 from objmod.lifting.staging import StagedCall
 from objmod.transforms.jit.callee import Callee
 from objmod.transforms.jit.entry import Call, Entry, flatten_captured
+from objmod.transforms.jit.guarding import Guarding
 from objmod.transforms.jit.guards import Guards
 from objmod.transforms.jit.programs import Program, is_input, shared_program
 
@@ -44,7 +44,7 @@ class Trace(NamedTuple):
     entry: Entry
     call: Call
     obstacle: Obstacle | None
-    installed_code: frozenset[CodeType]  # that which ran
+    reads_unseen_state: bool  # such as an iterator, which no guard covers
 
 
 def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
@@ -53,9 +53,7 @@ def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
         with _reads_by_workers(reads) as by_workers, refusing_leaks(reads, "filter_jit") as stages:
             staged, seen = _stage(callee, args, kwargs)
             stages.append(staged)
-        changed = next(
-            (x for x in [*reads.links.values()] if x.is_watched and x.has_changed()), None
-        )
+        changed = [x for x in [*reads.links.values()] if x.is_watched and x.has_changed()]
         # Flattened anew, since the body may have edited what a static function closes over.
         arguments = callee.flatten(args, kwargs)
         given = set(map(id, arguments.modules))
@@ -64,21 +62,22 @@ def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
         call = Call(arguments, flatten_captured(arguments, captured), callee.leaves.statics)
         edited = _edited_meanwhile(seen, staged, call)
         reads.finish(call.modules)
+
         kept = kept_by(staged.jaxpr)
-        held = reachable_from_callbacks(
-            [*kept.callbacks, *kept.rules, *staged.outcome.graph.statics]
-        )
-        guards = Guards(reads, call.roots, held.keys())
-        pinned = [x for x in held.values() if isinstance(x, Node)]
-        pinned += call.modules if reads.uses_ids else []
-        reachable = guards.modules | {id(module): weakref.ref(module) for module in pinned}
-        entry = Entry(staged, call, captured, guards, reachable)
+        for_later = [*kept.callbacks, *kept.rules, *staged.outcome.graph.statics]
+        held = reachable_from_callbacks(for_later)
+        guarding = Guarding(reads, call.roots, held.keys())
+        others = [*held.values(), *call.roots, *(call.modules if reads.uses_ids else ())]
+        reachable = guarding.modules | {id(x): x for x in others if isinstance(x, Node)}
+        entry = Entry(staged, call, captured, Guards(guarding.guards), reachable)
+        entry.installed_code = frozenset(reads.started or ())
         _add_program(entry, callee, staged, call, args, kept, reads)
-        obstacle = _unrouted(call, used, guards) or _by_worker(by_workers)
-        obstacle = obstacle or _passing_obstacle(
-            changed and Paths(reads).of(changed), edited, staged
-        )
-        return Trace(entry, call, obstacle, frozenset(reads.started or ()))
+
+        link = Paths(reads).of(changed[0]) if changed else None
+        obstacle = _unrouted(call, captured, guarding.modules) or _by_worker(by_workers)
+        obstacle = obstacle or _passing_obstacle(link, edited, staged)
+        entry.is_reusable = obstacle is None
+        return Trace(entry, call, obstacle, guarding.unseen is not None)
 
 
 def _passing_obstacle(link: str | None, module: str | None, staged: StagedCall) -> Obstacle | None:
@@ -172,12 +171,11 @@ def _by_worker(classes: list[str]) -> Obstacle | None:
     )
 
 
-def _unrouted(call: Call, used: dict[int, Node], guards: Guards) -> Obstacle | None:
+def _unrouted(call: Call, captured: list[Node], linked: dict[int, Node]) -> Obstacle | None:
     """A stand-in needs no route, since it lasts only as long as the transform that made it."""
-    known = {*map(id, call.arguments.modules), *guards.modules, *map(id, call.roots)}
-    if not (
-        sought := [x for x in used.values() if id(x) not in known and not x._objmod_home.original]
-    ):
+    known = {*linked, *map(id, call.roots)}
+    sought = [x for x in captured if id(x) not in known and not x._objmod_home.original]
+    if not sought:
         return None
     routed = [x for x in call.captured.modules if id(x) in known or x._objmod_home.original]
     below = set(map(id, flatten_unchecked(routed).modules))
@@ -212,8 +210,8 @@ def _add_program(
     new = Program(
         callee.name, staged.jaxpr, embedded, options, tuple(donated) * callee.options["donate"]
     )
-    functions = [x.holder for x in reads.links.values() if x.source is links.PART]
-    cells = {id(x) for f in functions if type(f) is FunctionType for x in f.__closure__ or ()}
+    functions = [x.holder for x in reads.links.values() if x.source is links.CODE]
+    cells = {id(x) for f in functions for x in f.__closure__ or ()}
     entry.program = shared_program(new, kept, cells)
 
 
