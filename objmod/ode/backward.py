@@ -2,6 +2,7 @@
 
 Steps that the tape has dropped are taken again from the latest record. They are told apart by
 their times and not counted, so the result is still right if rounding makes them differ a little.
+Events are not looked for again: steps end at the times that the forward pass found.
 """
 
 import functools
@@ -13,23 +14,30 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.ode.failure import Report, Status
-from objmod.ode.forward import Position, attempt
-from objmod.ode.step import State, Step, interpolate, take_step
-from objmod.ode.system import Inputs, System, choose, direction, has_interior, read_row, with_row
+from objmod.ode import jumps
+from objmod.ode.crossings import Point
+from objmod.ode.failure import Report, succeeded
+from objmod.ode.forward import Position, Solved, attempt, end_of_step, following, step_between
+from objmod.ode.inputs import Inputs
+from objmod.ode.jumps import Jump, Moment
+from objmod.ode.step import State, Step, Time, interpolate
+from objmod.ode.system import System, choose, direction, has_interior, read_row, with_row
 from objmod.ode.tape import Record, Tape, last_where
 from objmod.ode.unreached import with_stand_ins
 
 
-def _redo(system: System, inputs: Inputs, at: Position, is_running: Any, end: Any) -> Any:
-    tried = attempt(system, inputs, at)
+def _redo(
+    system: System, inputs: Inputs, at: Position, is_running: Any, end: Any, event_ts: Any
+) -> Any:
+    tried = attempt(system, inputs, at, event_ts)
     overshoots = tried.accepted & (direction(inputs.ts) * (at.target - end) > 0)
     accepted = is_running & tried.accepted & ~overshoots
-    following = choose(overshoots, at._replace(target=end), tried.following)
+    moved = following(system, inputs, at, tried, Point(tried.step.y1, tried.step.t1), event_ts)
+    moved = choose(overshoots, at._replace(target=end), moved)
     has_arrived = accepted & (at.target == end)
     is_lost = is_running & tried.is_stuck & ~has_arrived
     record = Record(at.y, at.t, at.target, accepted)
-    return choose(is_running, following, at), is_running & ~has_arrived & ~is_lost, is_lost, record
+    return choose(is_running, moved, at), is_running & ~has_arrived & ~is_lost, is_lost, record
 
 
 class _Remaining(NamedTuple):
@@ -60,14 +68,14 @@ def _last_step(system: System, inputs: Inputs, tape: Tape, remaining: _Remaining
 
 
 def _refill(
-    system: System, inputs: Inputs, tape: Tape, remaining: _Remaining, is_lost: Any
+    system: System, inputs: Inputs, tape: Tape, remaining: _Remaining, is_lost: Any, event_ts: Any
 ) -> tuple[Tape, Any]:
     """The tape with the steps from its top to the end, and the lanes that could not get there."""
 
     def one_round(carry: Any) -> Any:
         at, is_running, is_lost, tape = carry
         redo = system.map(functools.partial(_redo, system))
-        at, is_running, is_lost_now, record = redo(inputs, at, is_running, remaining.end)
+        at, is_running, is_lost_now, record = redo(inputs, at, is_running, remaining.end, event_ts)
         tape = tape.with_top(record).pushed(system.any(record.accepted) & system.any(is_running))
         return at, is_running, is_lost | is_lost_now, tape
 
@@ -80,21 +88,109 @@ def _refill(
     return tape, is_lost
 
 
-def _covers(ts: Float[Array, " times"], record: Record, index: Int[Array, ""]) -> Bool[Array, ""]:
+def _covers(system: System, inputs: Inputs, record: Record, index: Int[Array, ""]) -> Any:
     """Whether the time at `index` was written by the record's step, or by a later one."""
-    is_later = direction(ts) * (read_row(ts, index) - record.t) > 0
+    ts = inputs.ts
+    ahead = direction(ts) * (read_row(ts, index) - record.t)
+    is_later = ahead >= 0 if system.equation.has_jumps else ahead > 0
     return record.accepted & (index > 0) & (is_later | (record.t == ts[0]))
 
 
-def _retake(system: System, inputs: Inputs, y: State, record: Record, is_used: Any) -> Step:
+def _tied(ts: Float[Array, " times"], t: Time, ends: Sequence[int]) -> Time:
+    """`t`, with the derivative of the last of those `ends` of `ts` that it equals."""
+    t = stop_gradient(t)
+    return functools.reduce(lambda t, end: jnp.where(t == ts[end], ts[end], t), ends, t)
+
+
+def _start_of(system: System, inputs: Inputs, record: Record, event_ts: Any) -> Moment:
+    ends = (-1, 0) if system.equation.has_jumps else (0,)
+    return Moment(_tied(inputs.ts, record.t, ends), event_ts)
+
+
+def _retake(
+    system: System, inputs: Inputs, y: State, record: Record, is_used: Any, event_ts: Any
+) -> Step:
     """The record's step, or one of no length in a lane that has nothing to undo."""
-    first, last = inputs.ts[0], inputs.ts[-1]
-    t, target = stop_gradient((record.t, record.target))
-    t0 = jnp.where(t == first, first, t)  # for the derivatives of the two times
-    t1 = jnp.where(target == last, last, target)
-    t0, t1 = choose(is_used, (t0, t1), (stop_gradient(jnp.nan_to_num(first)),) * 2)
-    slope = functools.partial(system.slope, args=inputs.args, function=system.pulled)
-    return take_step(slope, y, t0, t1, slope(y, t0))
+    at = _start_of(system, inputs, record, event_ts)
+    t1 = end_of_step(system, inputs, at, _tied(inputs.ts, record.target, (-1,)))
+    t0, t1 = choose(is_used, (at.t, t1), (stop_gradient(jnp.nan_to_num(inputs.ts[0])),) * 2)
+    return step_between(system.pulled(), inputs, y, t0, t1, None)[0]
+
+
+class _Varied(NamedTuple):
+    """What the gradient is taken of, besides `y0` and the interior times; or that gradient."""
+
+    ends: (
+        Float[Array, "*lanes 2"] | None
+    )  # `None` unless it is asked for, as the field may have none
+    args: dict[int, Any]
+
+    def within(self, inputs: Inputs) -> Inputs:
+        return (inputs if self.ends is None else inputs._replace(ts=self.ends)).with_args(self.args)
+
+
+class _Jumps:
+    """The jumps at the start of the records' steps, made again so that they can be undone."""
+
+    def __init__(self, system: System, inputs: Inputs, record: Record, is_used: Any, event_ts: Any):
+        self.system, self.inputs, self.given = system, inputs, (record._replace(y=[]), event_ts)
+        self.made: list[tuple[Jump, Jump, State, Any]] = []
+        self.is_used = is_used
+
+    def _in_lanes(self, fn: Any, inputs: Inputs, *others: Any) -> Any:
+        def in_lane(inputs: Inputs, given: Any, *others: Any) -> Any:
+            return fn(inputs, _start_of(self.system, inputs, *given), *others)
+
+        return self.system.map(in_lane)(inputs, self.given, *others)
+
+    def _repeated(self, jump: Jump, y: State, count: Any) -> State:
+        def in_lane(inputs: Inputs, at: Moment, y: State, count: Any) -> State:
+            return jumps.repeated(self.system, jump, inputs, y, at, count)[0]
+
+        return self._in_lanes(in_lane, self.inputs, y, count)
+
+    def make(self, y: State) -> State:
+        for jump, pulled in zip(
+            *map(jumps.kinds, (self.system, self.system.pulled())), strict=True
+        ):
+            count = jnp.where(self.is_used, self._in_lanes(jump.count, self.inputs), 0)
+            self.made.append((jump, pulled, y, count))
+            y = self._repeated(jump, y, count)
+        return y
+
+    def undo(self, varied: _Varied, delays_bar: Any, bars: tuple[State, _Varied]) -> Any:
+        """`bars`, the gradients of `y` and of `varied`, as they are before the jumps."""
+
+        def delay_bar(_: Inputs, at: Moment, delays_bar: Any) -> Any:
+            if delays_bar is None:
+                return jnp.zeros_like(at.t)
+            return jnp.sum(jnp.where(at.event_ts == at.t, delays_bar, 0))
+
+        def undo_last(jump: Jump, pulled: Jump, first: State, carry: Any) -> Any:
+            left, (y_bar, varied_bar) = carry
+            is_due, number = left > 0, jnp.maximum(left - 1, 0)
+
+            def in_lane(inputs: Inputs, at: Moment, y: State, number: Any, is_due: Any) -> Any:
+                return choose(
+                    is_due, pulled.apply(inputs, y, at, number), (y, jnp.zeros_like(at.t))
+                )
+
+            def apply(y: State, varied: _Varied) -> Any:
+                return self._in_lanes(in_lane, varied.within(self.inputs), y, number, is_due)
+
+            _, pull_back = jax.vjp(apply, self._repeated(jump, first, number), varied)
+            by_y, more = pull_back((y_bar, self._in_lanes(delay_bar, self.inputs, delays_bar)))
+            y_bar = _masked(self.system, self.inputs, is_due, by_y, y_bar)
+            return number, (y_bar, jax.tree.map(jnp.add, varied_bar, more))
+
+        for *kind, count in reversed(self.made):
+            body = functools.partial(undo_last, *kind)
+            _, bars = jax.lax.while_loop(lambda x: self.system.any(x[0] > 0), body, (count, bars))
+        return bars
+
+
+def _masked(system: System, inputs: Inputs, flags: Any, new: State, old: State) -> State:
+    return system.map(lambda _, *given: choose(*given))(inputs, flags, new, old)
 
 
 def _read_outputs(
@@ -105,7 +201,7 @@ def _read_outputs(
     def read(
         inputs: Inputs, step: Step, record: Record, ys_bar: State, index: Any, *bars: Any
     ) -> Any:
-        due = _covers(inputs.ts, record, index)
+        due = _covers(system, inputs, record, index)
         t = jnp.where(due, read_row(inputs.ts, index), step.t1)
         cotangent = [jnp.where(due, read_row(y, index), 0) for y in ys_bar]
         more, t_bar = jax.vjp(interpolate, step, t)[1](cotangent)
@@ -113,7 +209,7 @@ def _read_outputs(
         return index - due, ts_bar, jax.tree.map(jnp.add, bars[1], more)
 
     def is_due(inputs: Inputs, record: Record, index: Any) -> Any:
-        return _covers(inputs.ts, record, index)
+        return _covers(system, inputs, record, index)
 
     return jax.lax.while_loop(
         lambda carry: jnp.any(system.map(is_due)(inputs, record, carry[0])),
@@ -130,85 +226,101 @@ class _Undoing(NamedTuple):
     unread: Int[Array, "*lanes"]  # the index of the last interior time that is yet to be undone
     is_lost: Bool[Array, "*lanes"]
     y_bar: State
-    ends_bar: Float[Array, "*lanes 2"]
     interior_bar: Float[Array, "*lanes times"]
-    args_bar: dict[int, Any]
+    varied_bar: _Varied
 
 
 def gradient(
-    system: System, inputs: Inputs, report: Report, tape: Tape, ys_bar: State, wanted: Sequence[int]
+    system: System,
+    inputs: Inputs,
+    report: Report,
+    tape: Tape,
+    solved_bar: Solved,
+    wanted: Sequence[int],
+    wants_times: bool,
 ) -> Inputs:
-    """The gradients of `y0`, of `ts`, and of the arguments at the positions `wanted`."""
-    count = inputs.ts.shape[-1]
+    """The gradients of `y0`, of `ts` if it is wanted, and of the arguments at `wanted`."""
+    count, ys_bar, event_ts = inputs.ts.shape[-1], solved_bar.ys, report.event_ts
 
-    def prepare(inputs: Inputs, record: Record, reached: Any) -> tuple[State, Any]:
+    def prepare(inputs: Inputs, record: Record, report: Report) -> tuple[State, Any]:
         # An idle lane still meets the field, and must not add `0 * NaN` to a shared gradient.
-        is_used = _covers(inputs.ts, record, jnp.maximum(reached - 1, 0))
+        is_used = _covers(system, inputs, record, jnp.maximum(report.reached - 1, 0))
+        if (times := report.event_ts) is not None:
+            is_ahead = jnp.isfinite(times) & (direction(inputs.ts) * (times - record.t) >= 0)
+            is_used |= record.accepted & (jnp.any(is_ahead) | succeeded(report.status))
         return choose(is_used, record.y, [*map(jnp.nan_to_num, inputs.y0)]), is_used
 
-    def retake(y: State, ends: Any, chosen: dict[int, Any], record: Record, is_used: Any) -> Step:
-        varied = inputs._replace(ts=ends).with_args(chosen)
-        return system.map(functools.partial(_retake, system))(varied, y, record, is_used)
-
-    def masked(_: Inputs, flag: Any, new: State, old: State) -> State:
-        return choose(flag, new, old)
-
     def undo_round(was: _Undoing) -> _Undoing:
-        tape, is_lost = _refill(system, inputs, was.tape, was.remaining, was.is_lost)
+        tape, is_lost = _refill(system, inputs, was.tape, was.remaining, was.is_lost, event_ts)
         record = _last_step(system, inputs, tape, was.remaining)
-        y, is_used = system.map(prepare)(inputs, record, report.reached)
-        take = functools.partial(retake, record=record, is_used=is_used)
-        zeros = [*map(jnp.zeros_like, y)]
-        y1_bar = system.map(masked)(inputs, is_used, was.y_bar, zeros)
+        y, is_used = system.map(prepare)(inputs, record, report)
+        made = _Jumps(system, inputs, record, is_used, event_ts)
+        y = made.make(y)
+
+        def take(y: State, varied: _Varied) -> Step:
+            retake = system.map(functools.partial(_retake, system))
+            return retake(varied.within(inputs), y, record, is_used, event_ts)
+
+        y1_bar = _masked(system, inputs, is_used, was.y_bar, [*map(jnp.zeros_like, y)])
         index, interior_bar = was.unread, was.interior_bar
         if has_interior(inputs.ts):
-            step, pull_back = jax.vjp(take, y, ends, chosen)
+            step, pull_back = jax.vjp(lambda *x: _to_interpolate(take(*x)), y, varied)
             index, interior_bar, step_bar = _read_outputs(
                 system, inputs, step, record, ys_bar, index, interior_bar
             )
             bars = pull_back(step_bar._replace(y1=jax.tree.map(jnp.add, step_bar.y1, y1_bar)))
         else:
-            bars = jax.vjp(lambda *primals: take(*primals).y1, y, ends, chosen)[1](y1_bar)
-        y_bar = system.map(masked)(inputs, is_used, bars[0], was.y_bar)
-        ends_bar, args_bar = jax.tree.map(jnp.add, (was.ends_bar, was.args_bar), bars[1:])
+            bars = jax.vjp(lambda *x: take(*x).y1, y, varied)[1](y1_bar)
+        y_bar = _masked(system, inputs, is_used, bars[0], was.y_bar)
+        varied_bar = jax.tree.map(jnp.add, was.varied_bar, bars[1])
+        y_bar, varied_bar = made.undo(varied, solved_bar.delays, (y_bar, varied_bar))
         is_finished = is_lost | (record.accepted & (record.t == ends[..., 0]))
         end = jnp.where(record.accepted, stop_gradient(record.t), was.remaining.end)
         remaining = _Remaining(end, was.remaining.has_steps & ~is_finished)
         # After the loop, this would be one more kernel for each gradient.
         factor = jnp.where(system.any(is_lost), jnp.nan, 1)
-        bars = y_bar, ends_bar, interior_bar, args_bar
-        bars = jax.tree.map(lambda x: x * factor.astype(x.dtype), bars)
+        bars = jax.tree.map(lambda x: x * factor.astype(x.dtype), (y_bar, interior_bar, varied_bar))
         tape = tape.trimmed(system.any(system.map(_is_before)(inputs, tape.rows.t, remaining)))
         return _Undoing(tape, remaining, index, is_lost, *bars)
 
-    def seed(_: Inputs, status: Any, ys_bar: State) -> State:
-        return [jnp.where(status == Status.OK, y[-1], 0) for y in ys_bar]
+    def seed(inputs: Inputs, report: Report, ys_bar: State) -> tuple[Any, State]:
+        is_ok, end = succeeded(report.status), report.time
+        if system.equation.has_jumps:
+            end = jnp.where(is_ok, direction(inputs.ts) * jnp.inf, end)
+        return end, [jnp.where(is_ok, y[-1], 0) for y in ys_bar]
 
-    def conclude(_: Inputs, y_bar: State, ends_bar: Any, interior_bar: Any, ys_bar: State) -> Any:
+    def conclude(_: Inputs, y_bar: State, ends_bar: Any, ts_bar: Any, ys_bar: State) -> Any:
         is_first_its_own = jnp.asarray(count) > 1
         y0_bar = [a + jnp.where(is_first_its_own, b[0], 0) for a, b in zip(y_bar, ys_bar)]  # noqa: B905
-        return y0_bar, interior_bar.at[0].set(ends_bar[0]).at[-1].add(ends_bar[1])
+        return y0_bar, ts_bar.at[0].set(ends_bar[0]).at[-1].add(
+            ends_bar[1]
+        ) if wants_times else ts_bar
 
     def stand_ins(y0: State, ts: Any, chosen: dict[int, Any]) -> State:
-        varied = inputs._replace(y0=y0, ts=ts).with_args(chosen)
         mapped = system.map(functools.partial(with_stand_ins, is_weighted=False))
-        return mapped(varied, [*map(jnp.zeros_like, ys_bar)], report.reached)
+        given = inputs._replace(y0=y0, ts=ts).with_args(chosen)
+        return mapped(given, [*map(jnp.zeros_like, ys_bar)], report)
 
     ends = jnp.stack([inputs.ts[..., 0], inputs.ts[..., -1]], -1)
-    chosen = {position: inputs.args[position] for position in wanted}
-    *by_stand_ins, args_bar = jax.vjp(stand_ins, inputs.y0, inputs.ts, chosen)[1](ys_bar)
+    varied = _Varied(ends if wants_times else None, {i: inputs.args[i] for i in wanted})
+    *by_stand_ins, args_bar = jax.vjp(stand_ins, inputs.y0, inputs.ts, varied.args)[1](ys_bar)
+    end, y_bar = system.map(seed)(inputs, report, ys_bar)
     start = _Undoing(
         tape,
-        _Remaining(report.time, report.steps > 0),
+        _Remaining(end, report.steps > 0),
         jnp.clip(report.reached - 1, 0, jnp.maximum(count - 2, 0)).astype(jnp.int32),
         jnp.zeros_like(report.status, bool),
-        system.map(seed)(inputs, report.status, ys_bar),
-        jnp.zeros_like(ends),
+        y_bar,
         jnp.zeros_like(inputs.ts),
-        args_bar,
+        _Varied(jnp.zeros_like(ends) if wants_times else None, args_bar),
     )
     done = jax.lax.while_loop(lambda was: system.any(was.remaining.has_steps), undo_round, start)
-    by_steps = system.map(conclude)(inputs, done.y_bar, done.ends_bar, done.interior_bar, ys_bar)
+    ends_bar, args_bar = done.varied_bar
+    by_steps = system.map(conclude)(inputs, done.y_bar, ends_bar, done.interior_bar, ys_bar)
     y0_bar, ts_bar = jax.tree.map(jnp.add, [*by_steps], by_stand_ins)
-    args_bar = [done.args_bar.get(position) for position in range(len(inputs.args))]
-    return Inputs(y0_bar, ts_bar, None, args_bar)  # pyright: ignore[reportArgumentType]
+    return Inputs(y0_bar, ts_bar, None, [*map(args_bar.get, range(len(inputs.args)))])  # pyright: ignore
+
+
+def _to_interpolate(step: Step) -> Step:
+    """The step without what only its control reads, whose gradient would be zeros."""
+    return step._replace(error=[], offset=[], slope_offset=[])

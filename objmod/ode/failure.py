@@ -15,13 +15,22 @@ from objmod.core.jax_internals.primitives import define_primitive, lanes_first
 
 
 class Status(enum.IntEnum):
+    """The values of `stats.reason`, which the manual lists."""
+
+    RUNNING = -1
     OK = 0
-    RUNNING = 1
+    EVENT = 1
     TOO_MANY_STEPS = 2
     STUCK = 3
     NOT_FINITE = 4
     BAD_INPUT = 5
     BY_DIFFRAX = 6
+    STIFF = 7
+    TOO_MANY_EVENTS = 8
+
+
+def succeeded(status: Any) -> Any:
+    return (status == Status.OK) | (status == Status.EVENT)
 
 
 _CAUSES = {
@@ -29,9 +38,17 @@ _CAUSES = {
         "it took mxstep steps without reaching the next time",
         "Raise mxstep or the tolerances. For a stiff system, pass solver=diffrax.Kvaerno5().",
     ),
+    Status.STIFF: (
+        "the system looks stiff, so its steps became too short or more than mxstep",
+        "Pass an implicit solver, such as solver=diffrax.Kvaerno5().",
+    ),
+    Status.TOO_MANY_EVENTS: (
+        "it met more than max_events events, or two that time cannot tell apart",
+        "Raise max_events. If they never end, as bounces may, let the reset bring y to rest.",
+    ),
     Status.STUCK: (
         "its step became too short to move the time",
-        "The solution may blow up there. If it does not, raise the tolerances or use float64.",
+        "The solution may blow up there. If not, start ts nearer to 0 or raise the tolerances.",
     ),
     Status.NOT_FINITE: (
         "y or its slope is not finite beyond that time",
@@ -55,6 +72,7 @@ class Report(NamedTuple):
     steps: Int[Array, "*lanes"]
     rejected: Int[Array, "*lanes"]
     evaluations: Shaped[Array, "*lanes"]
+    event_ts: Float[Array, "*lanes events"] | None = None  # padded with infinity
 
 
 class SolveStats(NamedTuple):
@@ -68,6 +86,11 @@ class SolveStats(NamedTuple):
             for a Diffrax solver other than an explicit Runge-Kutta method, since Diffrax keeps no
             count.
         solution: Diffrax's `Solution` if a `solver` was given, and otherwise `None`.
+        reason: Why it ended: 0 at the last time, 1 at an event, and more for each kind of
+            [failure](neural-odes.md#when-a-solve-fails).
+        t: The time at which it ended.
+        y: The state at which it ended.
+        event_ts: With an `om.Event`, the times of the events, padded with NaN to `max_events`.
 
     Examples:
         >>> _, stats = om.filter_odeint(lambda y, t: -y, 1.0, [0, 1], stats=True)
@@ -80,6 +103,10 @@ class SolveStats(NamedTuple):
     rejected: Int[Array, "*lanes"]
     evaluations: Shaped[Array, "*lanes"]
     solution: Any = None
+    reason: Int[Array, "*lanes"] = None  # pyright: ignore[reportAssignmentType]
+    t: Float[Array, "*lanes"] = None  # pyright: ignore[reportAssignmentType]
+    y: Any = None
+    event_ts: Float[Array, "*lanes events"] = None  # pyright: ignore[reportAssignmentType]
 
 
 def are_in_order(ts: Float[Array, " times"]) -> Bool[Array, ""]:
@@ -87,53 +114,53 @@ def are_in_order(ts: Float[Array, " times"]) -> Bool[Array, ""]:
     return (jnp.all(earlier <= later) | jnp.all(earlier >= later)) & jnp.isfinite(ts[0])
 
 
-def complaint(status: Any, time: Any) -> str | None:
+def complaint(name: str, status: Any, time: Any) -> str | None:
     """What went wrong in the first lane that failed, if any did."""
     status, time = np.asarray(status), np.asarray(time)
-    failed = np.argwhere(status != Status.OK)
+    failed = np.argwhere(~succeeded(status))
     if not len(failed):
         return None
     lane = tuple(failed[0].tolist())
     cause, fix = _CAUSES[Status(int(status[lane]))]
     among = f" in {len(failed)} of {status.size} lanes, the first (at {[*lane]})" * bool(lane)
-    return f"filter_odeint failed{among} at t = {time[lane]:.7g}: {cause}.\n{fix}"
+    return f"{name} failed{among} at t = {time[lane]:.7g}: {cause}.\n{fix}"
 
 
-def _raise_now(status: Any, time: Any) -> Any:
-    if message := complaint(status, time):
+def _raise_now(name: str, status: Any, time: Any) -> Any:
+    if message := complaint(name, status, time):
         raise SolveError(message)
     return np.int32(0)
 
 
-def _check(status: Any, time: Any) -> list[Any]:
+def _check(status: Any, time: Any, *, name: str) -> list[Any]:
     if not isinstance(status, jax.core.Tracer):
-        return [status + _raise_now(status, time)]
+        return [status + _raise_now(name, status, time)]
 
     def call_back() -> Any:
         zero = jax.ShapeDtypeStruct((), jnp.int32)
-        return status + jax.pure_callback(_raise_now, zero, status, time)
+        return status + jax.pure_callback(functools.partial(_raise_now, name), zero, status, time)
 
-    return [jax.lax.cond(jnp.any(status != Status.OK), call_back, lambda: status)]
+    return [jax.lax.cond(jnp.any(~succeeded(status)), call_back, lambda: status)]
 
 
-def batch_elementwise(primitive: Any, axis: Any, arrays: Any, dims: Any) -> Any:
+def batch_elementwise(primitive: Any, axis: Any, arrays: Any, dims: Any, **options: Any) -> Any:
     if all(dim is None for dim in dims):
-        return primitive.bind(*arrays), [None]
-    return primitive.bind(*map(functools.partial(lanes_first, axis), arrays, dims)), [0]
+        return primitive.bind(*arrays, **options), [None]
+    return primitive.bind(*map(functools.partial(lanes_first, axis), arrays, dims), **options), [0]
 
 
 # A primitive, since a mapped `cond` would call back to Python for every solve that succeeds.
 _check_p = define_primitive(
     "objmod_check_solve",
     run=_check,
-    types=lambda status, time: ([status], set()),
-    batch=lambda *given: batch_elementwise(_check_p, *given),
+    types=lambda status, time, name: ([status], set()),
+    batch=lambda *given, name: batch_elementwise(_check_p, *given, name=name),
 )
 
 
-def raise_if_failed(report: Report, outputs: Any) -> Any:
+def raise_if_failed(name: str, status: Any, time: Any, outputs: Any) -> Any:
     """`outputs`, made to depend on the check, so that no compiler drops it while they are used."""
-    is_ok = _check_p.bind(report.status, jax.lax.stop_gradient(report.time))[0] == Status.OK
+    is_ok = succeeded(_check_p.bind(status, jax.lax.stop_gradient(time), name=name)[0])
 
     def tied(array: Any) -> Any:
         is_array = isinstance(array, jax.Array)  # Diffrax's solution holds other things too

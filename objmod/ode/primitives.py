@@ -1,7 +1,7 @@
 """A solve and its derivatives as JAX primitives, so that `vmap` adds lanes to the solver's loop.
 
 Mapping the loop itself would make a gradient for each lane. Each primitive holds the staged
-field, and a `body`: the loops for that field and those lanes, traced again by each rule.
+equation, and a `body`: the loops for that equation and those lanes, traced again by each rule.
 
 Every derivative is the number `<cotangent, D^k solve(inputs)[direction 1, ..., direction k]>` with
 one of those factors left *open*: the cotangent for forward mode, a direction for a gradient. So
@@ -9,7 +9,7 @@ one primitive serves them all. Differentiating adds a direction; transposing ope
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +19,6 @@ from jax.experimental import checkify
 
 from objmod.core.base.errors import BadTypeError, StructureError
 from objmod.core.jax_internals.array_types import cotangent_type, stacked_type
-from objmod.core.jax_internals.callbacks import kept_by
 from objmod.core.jax_internals.jaxprs import constants_as_inputs, input_and_output_types, replay
 from objmod.core.jax_internals.primitives import (
     as_array,
@@ -32,15 +31,16 @@ from objmod.core.jax_internals.primitives import (
 from objmod.core.jax_internals.reading import (
     axis_of,
     holds_checks,
-    holds_custom_vjp,
+    operation_names,
     outward_effects,
 )
 from objmod.lifting.debugging import is_checking_numbers, is_jit_disabled
 from objmod.ode import backward, forward
+from objmod.ode.equation import PARTS, Equation
 from objmod.ode.failure import Report
-from objmod.ode.reverse_only import with_forward_mode
-from objmod.ode.step import State
-from objmod.ode.system import Inputs, LaneAxis, Limits, System, default_promotion, reusable
+from objmod.ode.forward import Solved
+from objmod.ode.inputs import Inputs, Limits
+from objmod.ode.system import LaneAxis, System, default_promotion, reusable
 from objmod.ode.tape import Record, Tape
 from objmod.ode.unreached import with_stand_ins
 
@@ -50,39 +50,52 @@ Direction: TypeAlias = dict[int, Any]  # a tangent of some inputs, by their plac
 class Problem(NamedTuple):
     """All that is static in a solve. See `System`."""
 
-    field: Any
+    equation: Equation
     checkpoints: int
-    has_x64: bool  # a body may be traced after a user's `jax.enable_x64` block has ended
+    has_custom_rules: bool
     lanes: tuple[LaneAxis, ...] = ()
     probed: tuple[int, ...] | None = None
+    moves_times: bool = False
 
-    @property
-    def system(self) -> System:
-        return System(self.field, self.lanes, self.probed)
+    def system(self, order: int = 0, is_pushed: bool = False) -> System:
+        return System(self.equation, self.lanes, self.probed, self.moves_times, order, is_pushed)
 
     @property
     def first_arg(self) -> int:
-        return len(self.field.outvars) + 1 + len(Limits._fields)
+        return self.equation.size + 1 + len(Limits._fields)
+
+    @property
+    def effects(self) -> set[Any]:
+        return set().union(*map(outward_effects, self.equation.jaxprs))
 
     def inputs(self, leaves: Sequence[Any]) -> Inputs:
-        size, first = len(self.field.outvars), self.first_arg
+        size, first = self.equation.size, self.first_arg
         limits = Limits(*leaves[size + 1 : first])
         return Inputs([*leaves[:size]], leaves[size], limits, [*leaves[first:]])
 
-    def outputs(self, leaves: Sequence[Any]) -> tuple[State, Report, Any]:
+    def solved(self, stream: Iterator[Any]) -> Solved:
+        """The outputs that have derivatives, which come first."""
+        return Solved([*islice(stream, self.equation.size)], self._if_events(stream))
+
+    def _if_events(self, stream: Iterator[Any]) -> Any:
+        return None if self.equation.condition is None else next(stream)
+
+    def outputs(self, leaves: Sequence[Any]) -> tuple[Solved, Report, Any]:
         """What a solve gives: the states, the report, and the tape if it is differentiated."""
-        stream, size = iter(leaves), len(self.field.outvars)
-        ys, report = [*islice(stream, size)], Report(*islice(stream, len(Report._fields)))
+        solved = self.solved(stream := iter(leaves))
+        report = Report(*[*islice(stream, len(Report._fields) - 1), self._if_events(stream)])
         if self.probed is None:
-            return ys, report, None
-        return ys, report, Tape(Record([*islice(stream, size)], *islice(stream, 3)), *stream)
+            return solved, report, None
+        rows = Record([*islice(stream, self.equation.size)], *islice(stream, 3))
+        return solved, report, Tape(rows, *stream)
 
     def args_among(self, places: Sequence[int]) -> list[int]:
         return [place - self.first_arg for place in places if place >= self.first_arg]
 
     def probing(self, direction: Direction) -> "Problem":
         probed = {*(self.probed or ()), *self.args_among([*direction])}
-        return self._replace(probed=tuple(sorted(probed)))
+        moves_times = self.moves_times or self.equation.size in direction
+        return self._replace(probed=tuple(sorted(probed)), moves_times=moves_times)
 
 
 class _Operands(NamedTuple):
@@ -90,7 +103,7 @@ class _Operands(NamedTuple):
 
     inputs: list[Any]
     directions: tuple[Direction, ...] = ()
-    cotangent: State | None = None
+    cotangent: list[Any] | None = None
     saved: tuple[Report, Tape] | None = None  # the forward pass, if its result is at hand
 
     @property
@@ -100,25 +113,25 @@ class _Operands(NamedTuple):
 
 def _solve(problem: Problem, operands: _Operands) -> list[Any]:
     checkpoints = 0 if problem.probed is None else problem.checkpoints
-    solution = forward.solve(problem.system, problem.inputs(operands.inputs), checkpoints)
+    solution = forward.solve(problem.system(), problem.inputs(operands.inputs), checkpoints)
     return jax.tree.leaves(solution)
 
 
 def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Operands) -> Any:
     """`wanted` is the places of the open direction, or `None` if the cotangent is open."""
-    system = problem.system
-    if operands.directions and system.has_custom_vjp:
-        system.pushed, system.pulled = with_forward_mode(system.function)
+    order = len(operands.directions) + (wanted is not None)
+    system = problem.system(order, is_pushed=bool(operands.directions))
 
     def base(leaves: list[Any]) -> list[Any]:
         inputs = problem.inputs(leaves)
         if wanted is None or operands.cotangent is None:
-            ys, report, _ = forward.solve(system, inputs)
-            return system.map(with_stand_ins)(inputs, ys, report.reached)
+            solved, report, _ = forward.solve(system, inputs)
+            ys = system.map(with_stand_ins)(inputs, solved.ys, report)
+            return jax.tree.leaves(solved._replace(ys=ys))
         saved = operands.saved or forward.solve(system, inputs, problem.checkpoints)[1:]
-        bar = backward.gradient(
-            system, inputs, *saved, operands.cotangent, problem.args_among(wanted)
-        )
+        cotangent, wants_times = problem.solved(iter(operands.cotangent)), len(inputs.y0) in wanted
+        args = problem.args_among(wanted)
+        bar = backward.gradient(system, inputs, *saved, cotangent, args, wants_times)
         gradients = [*bar.y0, bar.ts, *[None] * len(Limits._fields), *bar.args]
         return [gradients[place] for place in wanted]
 
@@ -135,32 +148,29 @@ def _derivative(problem: Problem, wanted: tuple[int, ...] | None, operands: _Ope
 
 
 def _body(problem: Problem, wanted: Any, operands: _Operands) -> list[Any]:
-    with default_promotion(), jax.enable_x64(problem.has_x64):
+    with default_promotion():
         if operands.is_derivative:
             return _derivative(problem, wanted, operands)
         return _solve(problem, operands)
 
 
 def _bind(
-    primitive: Any, problem: Problem, wanted: Any, operands: _Operands, is_lazy: bool = False
+    primitive: Any, problem: Problem, wanted: Any, operands: _Operands, is_first: bool = True
 ) -> list[Any]:
-    """A lazy body is traced only if it is lowered, which saves time where a rule replaces it."""
+    """The body is traced only if it is lowered, which saves time where a rule replaces it.
+
+    But one that `is_first` to differentiate the field may be unable to wait. A custom rule must run
+    now, while the modules that it may read are in scope. And JAX's debugging modes would step
+    through a body that waited, and stop at the NaNs that it discards.
+    """
     leaves, tree = jax.tree.flatten(operands)
     leaves = [*map(reusable, leaves)]
-    options = {"problem": problem, "wanted": wanted, "tree": tree}
-    if is_lazy or _can_wait(problem):
+    # JAX, and our own readers, look for an operation's jaxprs no deeper than in a tuple.
+    options = {"problem": problem, "wanted": wanted, "tree": tree, "parts": problem.equation}
+    if not (is_first and (problem.has_custom_rules or is_jit_disabled() or is_checking_numbers())):
         return primitive.bind(*leaves, body=None, **options)
     traced = jax.make_jaxpr(functools.partial(_body, problem, wanted))(operands)
     return primitive.bind(*traced.consts, *leaves, body=constants_as_inputs(traced), **options)
-
-
-def _can_wait(problem: Problem) -> bool:
-    """Whether even the first body to differentiate the field may be lazy.
-
-    A custom rule must run now, while the modules that it may read are in scope. And JAX's
-    debugging modes would step through a lazy body, and stop at the NaNs that it discards.
-    """
-    return not (kept_by(problem.field).rules or is_jit_disabled() or is_checking_numbers())
 
 
 def _unpack(tree: Any, leaves: Sequence[Any]) -> _Operands:
@@ -168,11 +178,11 @@ def _unpack(tree: Any, leaves: Sequence[Any]) -> _Operands:
     return jax.tree.unflatten(tree, leaves[len(leaves) - tree.num_leaves :])
 
 
-def _run(*leaves: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> list[Any]:
+def _run(*leaves: Any, body: Any, problem: Problem, wanted: Any, tree: Any, **_: Any) -> list[Any]:
     if body is not None:
         return replay(body, *leaves)
     operands = _unpack(tree, leaves)
-    if operands.is_derivative and holds_custom_vjp(problem.field):
+    if operands.is_derivative and problem.system().has_custom_vjp:
         raise BadTypeError(
             "The vector field of filter_odeint holds a custom_vjp, which has no forward mode.\n"
             "Use reverse mode (grad or jacrev, for second derivatives too), or a custom_jvp."
@@ -180,19 +190,20 @@ def _run(*leaves: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> l
     return _body(problem, wanted, operands)
 
 
-def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any) -> Any:
+def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any, **_: Any) -> Any:
     if body is not None:
         return input_and_output_types(body)[1], outward_effects(body)
     operands, names = _unpack(tree, avals), {axis.name for axis in problem.lanes}
-    y0, ts, limits, _ = problem.inputs(operands.inputs)
-    types = [stacked_type(y, ts.shape[-1], len(problem.lanes)) for y in y0]
+    y0, ts, limits, _args = problem.inputs(operands.inputs)
+    time, count, axis, equation = limits.hmax, limits.mxstep, len(problem.lanes), problem.equation
+    events = [] if equation.condition is None else [stacked_type(time, equation.max_events, axis)]
+    types = [*[stacked_type(y, ts.shape[-1], axis) for y in y0], *events]
     if wanted is not None:
         types = [cotangent_type(operands.inputs[place]) for place in wanted]
     elif not operands.is_derivative:
-        time, count = limits.hmax, limits.mxstep
-        types += Report(count, time, count, count, count, count)
+        types += [count, time, count, count, count, count, *events]  # the report
         types += [] if problem.probed is None else Tape.types(y0, time, problem.checkpoints)
-    return types, {x for x in outward_effects(problem.field) if axis_of(x) not in names}
+    return types, {effect for effect in problem.effects if axis_of(effect) not in names}
 
 
 def _moving(tangents: Any) -> Direction:
@@ -213,16 +224,15 @@ def _solve_jvp(primals: Any, tangents: Any, *, problem: Problem, tree: Any, **_:
     operands = _unpack(tree, primals)
     direction = _moving(_tangent_operands(tree, tangents).inputs)
     probed = problem.probing(direction)
-    ys, report, tape = probed.outputs(_bind(_solve_p, probed, None, operands))
+    solved, report, tape = probed.outputs(_bind(_solve_p, probed, None, operands))
     along = operands._replace(directions=(direction,), saved=(report, tape))
     others = jax.tree.leaves((report, None if problem.probed is None else tape))
-    ys_dot = _bind(_derivative_p, probed, None, along, is_lazy=True)
-    return [*ys, *others], [*ys_dot, *map(zero_tangent, others)]
+    dots = _bind(_derivative_p, probed, None, along, is_first=False)
+    return [*jax.tree.leaves(solved), *others], [*dots, *map(zero_tangent, others)]
 
 
-def _derivative_jvp(
-    primals: Any, tangents: Any, *, body: Any, problem: Problem, wanted: Any, tree: Any
-) -> Any:
+def _derivative_jvp(primals: Any, tangents: Any, **options: Any) -> Any:
+    problem, wanted, tree = options["problem"], options["wanted"], options["tree"]
     operands, dots = _unpack(tree, primals), _tangent_operands(tree, tangents)
     terms = []
     if direction := _moving(dots.inputs):
@@ -232,11 +242,13 @@ def _derivative_jvp(
         if moving:
             directions = *operands.directions[:number], moving, *operands.directions[number + 1 :]
             changed = operands._replace(directions=directions)
-            terms.append(_bind(_derivative_p, problem, wanted, changed, body is None))
+            terms.append(
+                _bind(_derivative_p, problem, wanted, changed, options["body"] is not None)
+            )
     if dots.cotangent and _moving(dots.cotangent):
         changed = operands._replace(cotangent=[*map(as_array, dots.cotangent)])
         terms.append(_bind(_derivative_p, problem, wanted, changed))
-    outputs = _derivative_p.bind(*primals, body=body, problem=problem, wanted=wanted, tree=tree)
+    outputs = _derivative_p.bind(*primals, **options)
     sums = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
     return outputs, sums or [*map(zero_tangent, outputs)]
 
@@ -271,7 +283,7 @@ def _transpose(bars: Any, *leaves: Any, problem: Problem, wanted: Any, tree: Any
 
 def _batch(primitive: Any, axis: Any, leaves: Any, dims: Any, **options: Any) -> Any:
     problem, wanted, tree = options["problem"], options["wanted"], options["tree"]
-    if all(dim is None for dim in dims) and axis.name not in map(axis_of, problem.field.effects):
+    if all(dim is None for dim in dims) and axis.name not in map(axis_of, problem.effects):
         outputs = primitive.bind(*leaves, **options)
         return outputs, [None] * len(outputs)
     numbers = _unpack(tree, range(len(leaves)))
@@ -296,8 +308,8 @@ def _batch(primitive: Any, axis: Any, leaves: Any, dims: Any, **options: Any) ->
     operands = _Operands([*inputs.values()], tuple(directions), cotangent, saved)
     is_mapped = tuple(place in mapped for place in range(problem.first_arg, len(inputs)))
     lanes = LaneAxis(axis.name, axis.spmd_name, is_mapped), *problem.lanes
-    is_lazy = options["body"] is None
-    outputs = _bind(primitive, problem._replace(lanes=lanes), wanted, operands, is_lazy)
+    is_first = options["body"] is not None
+    outputs = _bind(primitive, problem._replace(lanes=lanes), wanted, operands, is_first)
     has_tape = primitive is _solve_p and problem.probed is not None
     common = len(Tape._fields) - 1 if has_tape else 0  # all but its rows
     return outputs, [0] * (len(outputs) - common) + [None] * common
@@ -309,7 +321,6 @@ _solve_p = define_primitive(
     types=_types,
     batch=lambda *given, **options: _batch(_solve_p, *given, **options),
     jvp=_solve_jvp,
-    x64=lambda problem, **_: problem.has_x64,
 )
 _derivative_p = define_primitive(
     "objmod_solve_derivative",
@@ -318,18 +329,25 @@ _derivative_p = define_primitive(
     batch=lambda *given, **options: _batch(_derivative_p, *given, **options),
     jvp=_derivative_jvp,
     transpose=_transpose,
-    x64=lambda problem, **_: problem.has_x64,
 )
 
 
-def solve(field: Any, inputs: Inputs, checkpoints: int) -> tuple[State, Report]:
-    """Solve for the jaxpr `field`. The states at times that were not reached are meaningless."""
+def _unchecked(jaxpr: Any) -> Any:
+    if jaxpr is None or not holds_checks(jaxpr):
+        return jaxpr
+    unchecked = checkify.checkify(functools.partial(replay, jaxpr))
+    traced = jax.make_jaxpr(lambda *x: unchecked(*x)[1])(*input_and_output_types(jaxpr)[0])
+    return constants_as_inputs(traced)
+
+
+def solve(equation: Equation, inputs: Inputs, checkpoints: int) -> tuple[Solved, Report]:
+    """The states at times that were not reached are meaningless."""
     inputs = inputs._replace(limits=jax.lax.stop_gradient(inputs.limits))
-    if holds_checks(field):  # checkify cannot look into a primitive, so it gets a solve of its own
-        forward.solve(System(field, (), None), jax.lax.stop_gradient(inputs))
-        unchecked = checkify.checkify(functools.partial(replay, field))
-        traced = jax.make_jaxpr(lambda *x: unchecked(*x)[1])(*input_and_output_types(field)[0])
-        field = constants_as_inputs(traced)
+    # checkify cannot look into a primitive, so it gets a solve of its own.
+    if any(map(holds_checks, equation.jaxprs)):
+        forward.solve(System(equation), jax.lax.stop_gradient(inputs))
+        equation = equation._replace(**{x: _unchecked(getattr(equation, x)) for x in PARTS})
+    names = set().union(*map(operation_names, equation.jaxprs))
+    problem = Problem(equation, checkpoints, bool(names & {"custom_jvp_call", "custom_vjp_call"}))
     operands = _Operands(jax.tree.leaves(inputs))
-    problem = Problem(field, checkpoints, jax.enable_x64.value)
-    return problem.outputs(_bind(_solve_p, problem, None, operands, is_lazy=True))[:2]
+    return problem.outputs(_bind(_solve_p, problem, None, operands, is_first=False))[:2]

@@ -4,8 +4,9 @@ The error of `y` says nothing of the directions that `y` does not take. From `y 
 `dy/dt = -20 y` is solved exactly by steps of any length, whose derivative is nonsense. So the field
 is also differentiated along one fixed direction, the *probe*, for two more checks on each step.
 
-Asking that the whole derivative meet the tolerance would be simpler. But a relu makes it jump many
-times in each step, and such a solve would take ten times the steps.
+The second check costs as much as the step, so it is made only where `y` may show nothing of what a
+weight scales: where a part of `y` rests, a weight is near zero, or the field has inputs that it
+computes from the time.
 """
 
 import functools
@@ -15,22 +16,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from objmod.core.jax_internals.array_types import zeros_of_type
-from objmod.ode.control import allowed_errors, norm
+from objmod.ode.control import allowed_errors, norm, units
+from objmod.ode.inputs import Inputs
+from objmod.ode.smoothing import smoothed
 from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increments
-from objmod.ode.system import Inputs, System, copies
+from objmod.ode.switches import FEW
+from objmod.ode.system import System, copies, like
 
 _SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
 _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over `h**5`
+_SMALL = 1e-2  # a larger weight shows in `y`, so that its gradient is within 100 tolerances
 _STAGES = len(ERROR)
 # For each stage, its node and the weights of the stages before it.
 _TABLE = [[min(sum(row), 1), *row, *[0] * (len(ROWS) - len(row))] for row in ((), *ROWS)]
 _LARGEST_CONSTANT = 2**14  # in elements: up to here a constant compiles sooner than its formula
 
 
-def _scattered(aval: Any, seed: int, is_unit: bool = False) -> Any:
+def scattered(aval: Any, seed: int, is_unit: bool = False) -> Any:
     """Numbers of either sign in no pattern that a field would share.
 
     Each is of size 0.5 to 1.5, or with `is_unit` all together are of about length 1.
@@ -47,7 +52,7 @@ def _scattered(aval: Any, seed: int, is_unit: bool = False) -> Any:
 
 def _jacobian(system: System, y: State, t: Time, args: list[Any]) -> Callable[[State], State]:
     def slope(y: State) -> State:
-        return system.slope(y, t, args, system.function)
+        return like(system.function(*system.field_inputs(y, t, args)), y)
 
     if not system.has_custom_vjp:
         return jax.linearize(slope, y)[1]
@@ -55,9 +60,9 @@ def _jacobian(system: System, y: State, t: Time, args: list[Any]) -> Callable[[S
     return lambda direction: pull_back(direction)[0]
 
 
-def _fastest_error(system: System, inputs: Inputs, step: Step, probe: State) -> Time:
+def _fastest_error(system: System, inputs: Inputs, step: Step, t: Time, probe: State) -> Time:
     """The step's relative error in the Jacobian's fastest direction, found by power iteration."""
-    h, jacobian = step.t1 - step.t0, _jacobian(system, step.y1, step.t1, inputs.args)
+    h, jacobian = step.t1 - step.t0, _jacobian(system, step.y1, t, inputs.args)
     squares = []
     for _ in range(2):  # by two powers at a time, since an oscillator's odd powers are lopsided
         for _ in range(2):
@@ -66,24 +71,49 @@ def _fastest_error(system: System, inputs: Inputs, step: Step, probe: State) -> 
     return _ERROR_CONSTANT * (squares[1] / squares[0]) ** 1.25
 
 
-def _resting_error(
-    system: System, inputs: Inputs, step: Step, probe: State
-) -> tuple[Time, Int[Array, ""]]:
-    """The relative error of the step's derivative in the parts of `y` that are at rest.
+def _is_small(weights: Array) -> Bool[Array, ""]:
+    """Among many weights some are always small, and others make up for them."""
+    sizes = jnp.abs(weights)
+    if isinstance(sizes.size, int) and sizes.size <= FEW:
+        return jnp.any(sizes < _SMALL)
+    return jnp.all(sizes < _SMALL) | jnp.any(sizes == 0)
 
-    There the Jacobian, or the effect of a weight that is zero, may change unseen during the step.
-    Also gives the number of evaluations, which is zero if every part moves.
+
+def _may_hide(system: System, inputs: Inputs) -> Any:
+    """Whether even the parts of `y` that move may show nothing of what a weight scales."""
+    weights = jax.lax.stop_gradient([inputs.args[i] for i in _nudged(system)])
+    if weights and system.switches.computes_with_time:
+        return True
+    return functools.reduce(jnp.logical_or, map(_is_small, weights), False)
+
+
+def _nudged(system: System) -> list[int]:
+    return [position for position in system.probed or () if position < len(system.arg_types)]
+
+
+def _hidden_error(
+    system: System, inputs: Inputs, step: Step, ends: tuple[Time, Time], probe: State
+) -> tuple[Time, Int[Array, ""]]:
+    """The relative error of the step's derivative, in the parts of `y` that may not show it.
+
+    There the Jacobian, or the effect of a weight, may change unseen during the step. Also gives
+    the number of evaluations, which is zero if there is no such part.
     """
     h, span, limits = step.t1 - step.t0, jnp.abs(inputs.ts[-1] - inputs.ts[0]), inputs.limits
-    allowed = allowed_errors(system, limits, [*map(jnp.abs, step.y0)])
-    resting = [
-        (jnp.maximum(abs(first), abs(last)) * span.astype(most.dtype) <= most) & (h != 0)
+    allowed, hides = (
+        allowed_errors(system, inputs, [*map(jnp.abs, step.y0)]),
+        _may_hide(system, inputs),
+    )
+    checked = [
+        ((jnp.maximum(abs(first), abs(last)) * span.astype(most.dtype) <= most) | hides) & (h != 0)
         for first, last, most in zip(step.first_slope, step.last_slope, allowed, strict=True)
     ]
-    any_rests = functools.reduce(jnp.logical_or, map(jnp.any, resting), False)
-    count = system.largest(jnp.where(any_rests, _STAGES, jnp.zeros_like(limits.mxstep)))
-    types = {position: system.arg_types[position] for position in system.probed or ()}
-    nudges = {i: _scattered(aval, len(probe) + i, is_unit=True) for i, aval in types.items()}
+    is_needed = functools.reduce(jnp.logical_or, map(jnp.any, checked), False)
+    count = system.largest(jnp.where(is_needed, _STAGES, jnp.zeros_like(limits.mxstep)))
+    types = {position: system.arg_types[position] for position in _nudged(system)}
+    nudges = {i: scattered(aval, len(probe) + i, is_unit=True) for i, aval in types.items()}
+    start = system.field_inputs(step.y0, ends[0], inputs.args)
+    function = smoothed(system.equation.field, system.function, *start)
 
     def increment(weights: Any, slopes: State) -> State:
         return increments(h, weights, [*zip(*map(jnp.unstack, slopes))][: len(weights)])  # noqa: B905
@@ -92,37 +122,41 @@ def _resting_error(
         is_stage = np.arange(_STAGES) == stage  # lanes on Explicit mesh axes cannot index a table
         row = jnp.where(is_stage[:, None], np.asarray(_TABLE, h.dtype), 0).sum(0)
         node, *weights = jnp.unstack(row)
-        t, y = step.t0 + node * h, at_fraction(step, node)
+        t, y = (
+            jnp.clip(step.t0 + node * h, jnp.minimum(*ends), jnp.maximum(*ends)),
+            at_fraction(step, node),
+        )
         moved = [*map(jnp.add, probe, increment(weights, slopes))]
 
         def slope(y: State, chosen: dict[int, Any]) -> State:
-            return system.slope(y, t, inputs.with_args(chosen).args, system.function)
+            return like(function(*system.field_inputs(y, t, inputs.with_args(chosen).args)), y)
 
-        if system.has_custom_vjp:
-            new = _jacobian(system, y, t, inputs.args)(moved)
-        else:
-            _, new = jax.jvp(slope, (y, {i: inputs.args[i] for i in types}), (moved, nudges))
+        _, new = jax.jvp(slope, (y, {i: inputs.args[i] for i in types}), (moved, nudges))
         pairs = zip(slopes, new, strict=True)
         return [jnp.where(is_stage.reshape(-1, *[1] * x.ndim), x, k) for k, x in pairs]
 
     slopes = [copies(jnp.zeros_like(x), _STAGES) for x in step.y0]
     slopes = jax.lax.fori_loop(jnp.zeros_like(count), count, add_stage, slopes)
-    errors = [jnp.where(x, e, 0) for x, e in zip(resting, increment(ERROR, slopes), strict=True)]
+    errors = [jnp.where(x, e, 0) for x, e in zip(checked, increment(ERROR, slopes), strict=True)]
     sizes = [abs(x) + abs(rise) for x, rise in zip(probe, increment(ROWS[-1], slopes), strict=True)]
     return norm(errors, sizes, h.dtype), count
 
 
-def probe_ratio(system: System, inputs: Inputs, step: Step) -> tuple[Time, Int[Array, ""]]:
-    """The step's ratio for derivatives, and how often the field was evaluated to find it."""
-    inputs, step = jax.lax.stop_gradient((inputs, step))
+def probe_ratio(
+    system: System, inputs: Inputs, step: Step, ends: tuple[Time, Time]
+) -> tuple[Time, Int[Array, ""]]:
+    """The step's ratio for derivatives, and how often the field was evaluated to find it.
+
+    `ends` are the first and the last time at which the step evaluated the field.
+    """
+    inputs, step, ends = jax.lax.stop_gradient((inputs, step, ends))
     rtol, atol = inputs.limits.rtol, inputs.limits.atol
-    unit = jnp.where((rtol > 0) & (atol > 0), atol / rtol, 1)
     probe = [
-        _scattered(jax.typeof(y), seed) * (abs(y) + unit.astype(y.real.dtype)).astype(y.dtype)
-        for seed, y in enumerate(step.y0)
+        scattered(jax.typeof(y), seed) * (abs(y) + unit.astype(y.real.dtype)).astype(y.dtype)
+        for seed, (y, unit) in enumerate(zip(step.y0, units(system, inputs), strict=True))
     ]
-    resting_error, count = _resting_error(system, inputs, step, probe)
-    errors = _fastest_error(system, inputs, step, probe), resting_error
+    hidden_error, count = _hidden_error(system, inputs, step, ends, probe)
+    errors = _fastest_error(system, inputs, step, ends[1], probe), hidden_error
     precision = max((float(jnp.finfo(aval.dtype).eps) for aval in system.state_types), default=0)
     tolerance = _SLACK * jnp.maximum(jnp.where(rtol > 0, rtol, atol), precision)
     # Where the field has no finite derivative, no step is short enough, and the gradient says so.

@@ -46,6 +46,9 @@ class Step(NamedTuple):
     last_slope: State
     bulge: State
     error: State
+    # How the last two stages differ, which are both at `t1`: in `y`, and in the slope.
+    offset: State
+    slope_offset: State
 
 
 def unfused(values: T) -> T:
@@ -75,12 +78,13 @@ def take_step(
     slope: Callable[[State, Time], State], y0: State, t0: Time, t1: Time, first_slope: State
 ) -> Step:
     y0, t0, t1, h, first_slope = unfused((y0, t0, t1, t1 - t0, first_slope))
-    slopes, y = [first_slope], y0
+    slopes, y, earlier = [first_slope], y0, y0
     for node, row in zip(NODES, ROWS, strict=True):
-        y = [*map(jax.lax.add, y0, increments(h, row, slopes))]
+        earlier, y = y, [*map(jax.lax.add, y0, increments(h, row, slopes))]
         slopes.append(slope(y, t1 if node == 1 else t0 + node * h))
     bulge, error = increments(h, BULGE, slopes), increments(h, ERROR, slopes)
-    return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error)
+    offsets = [*map(jax.lax.sub, y, earlier)], [*map(jax.lax.sub, slopes[-1], slopes[-2])]
+    return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error, *offsets)
 
 
 def interpolate(step: Step, t: Time) -> State:

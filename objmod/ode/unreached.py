@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from objmod.core.base.kinds import is_inexact
 from objmod.core.jax_internals.primitives import as_array, define_primitive, is_linear, is_zero
-from objmod.ode.failure import batch_elementwise
+from objmod.ode.failure import Report, batch_elementwise, succeeded
+from objmod.ode.inputs import Inputs
 from objmod.ode.step import State
-from objmod.ode.system import Inputs
 
 
 def _value(is_unknown: Any, stand_in: Any, *factors: Any) -> list[Any]:
@@ -55,6 +55,16 @@ def _unknown(*operands: Any) -> Any:
     return _unknown_p.bind(*operands)[0]
 
 
+def unknown_derivatives(is_unknown: Any, cause: Array, order: int = 1) -> Array:
+    """Zeros whose derivatives of that order in `cause` are NaN where they are flagged, and used."""
+    if jnp.iscomplexobj(cause):
+        parts = (unknown_derivatives(is_unknown, x, order) for x in (cause.real, cause.imag))
+        return jax.lax.complex(*parts)
+    still = jax.lax.stop_gradient(cause)
+    change = jnp.where(jnp.isfinite(still), cause - jnp.nan_to_num(still), 0)
+    return _unknown(is_unknown | (jnp.zeros_like(still) != 0), still, *[change] * order)
+
+
 def _total(number: int, array: Any, is_weighted: bool) -> Float[Array, ""]:
     real = array.real + math.pi * array.imag if jnp.iscomplexobj(array) else array
     real = real.astype(jnp.float32)
@@ -65,9 +75,11 @@ def _total(number: int, array: Any, is_weighted: bool) -> Float[Array, ""]:
 
 
 def with_stand_ins(
-    inputs: Inputs, ys: State, reached: Int[Array, ""], is_weighted: bool = True
+    inputs: Inputs, ys: State, report: Report, is_weighted: bool = True, keeps_last: bool = True
 ) -> State:
-    """`ys`, where the states after the first `reached` depend on all the `inputs`.
+    """`ys`, where the states that were not reached depend on all the `inputs`.
+
+    With `keeps_last`, the last is the state at which the solve ended, as at an event.
 
     The weights are irrational, so that tangents such as (1, -1) do not cancel. A gradient needs
     none, since only zero or NaN is pulled back.
@@ -76,7 +88,10 @@ def with_stand_ins(
     stand_in = sum(_total(number, array, is_weighted) for number, array in enumerate(arrays))
 
     def replaced(y: Any) -> Any:
-        is_reached = jnp.arange(y.shape[0]).reshape(-1, *[1] * (y.ndim - 1)) < reached
+        rows = jnp.arange(y.shape[0]).reshape(-1, *[1] * (y.ndim - 1))
+        is_reached = (rows < report.reached) | keeps_last & (rows == y.shape[0] - 1) & succeeded(
+            report.status
+        )
         both_parts = stand_in * (1 + 1j) if jnp.iscomplexobj(y) else stand_in
         return jnp.where(is_reached, y, jnp.astype(both_parts, y.dtype))
 

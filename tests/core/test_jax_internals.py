@@ -20,6 +20,7 @@ from objmod.core.jax_internals import (
     callbacks,
     comparing,
     exporting,
+    interpreting,
     jaxprs,
     primitives,
     reading,
@@ -280,7 +281,7 @@ def test_a_custom_vjp_and_a_check_show_in_a_jaxpr():
     custom = jax.custom_vjp(jnp.sin)
     custom.defvjp(lambda x: (x, None), lambda _, bar: (bar,))
     jaxprs = [*map(jaxpr_of, [custom, lambda x: checkify.check(x > 0, "no"), jax.nn.relu])]
-    assert [*map(reading.holds_custom_vjp, jaxprs)] == [True, False, False]
+    assert ["custom_vjp_call" in reading.operation_names(x) for x in jaxprs] == [True, False, False]
     assert [*map(reading.holds_checks, jaxprs)] == [False, True, False]
 
 
@@ -291,6 +292,49 @@ def test_an_operation_that_names_an_axis_has_an_effect_with_that_name():
     traced = jax.make_jaxpr(jax.jit(fn), axis_env=[("a", 2), ("b", 2)])(1.0)
     assert {*map(reading.axis_of, traced.effects)} == {"a", "b"}
     assert reading.collective_axes(jaxprs.constants_as_inputs(traced)) == ("a",)
+
+
+class SineMarker:
+    """Its fact is whether a value depends on the input, and it marks each sine of such a value."""
+
+    constant, join = False, any
+
+    def leave(self, operation, given, found):
+        return found
+
+    def apply(self, operation, facts):
+        mark = "sine" if operation.name == "sin" and any(facts) else None
+        return None if operation.bodies else ([any(facts)] * len(operation.out_types), mark)
+
+
+def test_calls_branches_and_scans_can_be_followed_and_run_with_an_operation_replaced():
+    def fn(x, sine=jnp.sin):
+        jax.debug.callback(printed.append, x)
+        custom = jax.custom_jvp(lambda x: sine(x))
+        custom.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+        x = jax.jit(jax.checkpoint(lambda x: custom(x)))(x) + jnp.sin(f32(1))
+        x = jax.lax.cond(x > 0, lambda: sine(x), lambda: x)
+        return jax.lax.scan(lambda total, row: (sine(total) + x * row, None), 0.0, f32([1, 2]))[0]
+
+    def doubled(x):
+        def visit(mark, run, inputs, hint):
+            return [2 * inputs[0]], inputs[0]
+
+        return interpreting.evaluate(jaxpr, plan, [x], visit)
+
+    printed = []
+    jaxpr = jax.make_jaxpr(fn)(f32(0))
+    _, plan = interpreting.survey(jaxpr, [True], SineMarker())
+    (found,), notes = interpreting.essential(doubled, [jax.typeof(f32(0))])(f32(3))
+    jax.effects_barrier()
+    assert (interpreting.marks_of(plan), printed) == (["sine"] * 3, [])
+    assert [note.shape for note in notes] == [(), (), (2,)]
+    np.testing.assert_allclose(found, fn(f32(3), lambda x: 2 * x))
+
+
+def test_searchsorted_is_one_call_with_that_name():
+    (eqn,) = jax.make_jaxpr(lambda x: jnp.searchsorted(x, x))(f32([0])).eqns
+    assert (eqn.primitive.name, eqn.params["name"], len(eqn.invars)) == ("jit", "searchsorted", 2)
 
 
 def test_a_primitives_rules_are_given_what_they_expect():

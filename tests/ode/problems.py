@@ -74,3 +74,14 @@ def assert_near(found, expected, tolerance):
     """Equal within `tolerance`, absolutely or relatively, with NaN in the same places."""
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def both_modes(fn, point):
+    """The value of `fn`, and its Jacobians in forward and in reverse mode, from one program."""
+    return jax.jit(lambda x: (fn(x), jax.jacfwd(fn)(x), jax.jacrev(fn)(x)))(point)
+
+
+def assert_like(fn, exact, point, tolerance):
+    """`fn` has the value and, in both modes, the derivatives of the plain JAX function `exact`."""
+    value, jacobian = jax.jit(lambda x: (exact(x), jax.jacfwd(exact)(x)))(point)
+    assert_near(both_modes(fn, point), (value, jacobian, jacobian), tolerance)

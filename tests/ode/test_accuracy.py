@@ -1,5 +1,7 @@
 """The values of solves, against closed forms, matrix exponentials and SciPy."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,13 +67,45 @@ def test_a_trial_step_that_is_not_finite_is_rejected():
     assert stats.rejected > 0
 
 
-@pytest.mark.parametrize("tol", [1e-5, 1.4e-8])
 @pytest.mark.full_run
-def test_hmax_finds_a_brief_pulse(tol):
+def test_hmax_finds_a_brief_pulse():
     def pulse(y, t):
-        return jnp.where((t > 50) & (t < 51), 1.0, 0.0)
+        return jnp.exp(-(((t - 50) / 0.3) ** 2))
 
-    assert_near(solve(pulse, 0.0, [0, 100], tol=tol, hmax=0.5)[-1], 1, 2e-3)
+    assert_near(solve(pulse, 0.0, [0, 100], tol=1e-5, hmax=0.5)[-1], 0.3 * np.pi**0.5, 1e-4)
+
+
+@pytest.mark.full_run
+def test_the_defaults_meet_1e_5_in_float32():
+    ts = np.linspace(0, 30, 7)
+    ys = om.filter_odeint(lambda y, t: (y[1], -y[0], jnp.cos(3 * t)), (0.0, 1.0, 0.0), ts)
+    assert np.abs(np.array(ys) - [np.sin(ts), np.cos(ts), np.sin(3 * ts) / 3]).max() < 1e-5
+
+
+def test_each_array_has_its_own_tolerance():
+    def field(y, t):
+        return {"image": jnp.zeros(3072), "small": 1e-5 * jnp.cos(10 * t)}
+
+    y0, atol = (
+        {"image": jnp.ones(3072), "small": 0.0},
+        {"small": 1e-10, "image": np.full(3072, 1.0)},
+    )
+    ys = om.filter_odeint(field, y0, [0, 3], rtol=1e-4, atol=atol)
+    assert_near(1e6 * ys["small"][-1], np.sin(30), 3e-4)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.full_run(but="cuda")
+def test_products_are_precise_below_a_tolerance_of_1e_3_unless_the_user_chose(platform):
+    def precisions(**options):
+        run = jax.jit(lambda y: om.filter_odeint(lambda y, t: product(y), y, [0, 1], **options))
+        text = run.trace(jnp.eye(2)).lower(lowering_platforms=(platform,)).as_text()
+        return set(re.findall(r"dot_general.*precision = \[(\w+)", text))
+
+    product = om.filter_jit(lambda y: y @ y)
+    assert (precisions(rtol=1e-3), precisions()) == ({"DEFAULT"}, {"HIGHEST"})
+    with jax.default_matmul_precision("high"):
+        assert precisions() == {"HIGH"}
 
 
 def test_times_run_either_way_and_may_repeat():

@@ -16,17 +16,82 @@ from tests.ode.problems import assert_near, by_scipy, decay, solve
 pytestmark = pytest.mark.leaks_by_itself
 
 
-@pytest.mark.full_run
-def test_a_stiff_system(x64):
-    def robertson(y, t, rate, xp=jnp):
-        first, second = rate * y[0] - 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
-        return xp.stack([-first, first - second, second])
+def robertson(y, t, rate, xp=jnp):
+    first, second = rate * y[0] - 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
+    return xp.stack([-first, first - second, second])
 
-    y0, ts = np.array([1.0, 0, 0]), [0, 1, 1e2, 1e4]
-    ys, stats = solve(robertson, y0, ts, 0.04, tol=1e-9, solver=diffrax.Kvaerno5(), stats=True)
-    assert_near(ys, by_scipy(robertson, y0, 0.04, ts, "Radau", 1e-10), 1e-6)
+
+@pytest.mark.full_run
+def test_a_stiff_failure_names_a_solver_that_then_works_with_the_defaults():
+    y0, ts = np.array([1.0, 0, 0]), [0, 1, 1e2, 1e5]
+    with pytest.warns(om.SolveWarning, match="(?s)looks stiff.*Kvaerno5"):
+        om.filter_odeint(robertson, y0, ts, 0.04)
+    ys, stats = om.filter_odeint(robertson, y0, ts, 0.04, solver=diffrax.Kvaerno5(), stats=True)
+    assert_near(ys, by_scipy(robertson, y0, 0.04, ts, "Radau", 1e-10), 1e-4)
     assert stats.steps == stats.solution.stats["num_accepted_steps"] < 1000
     assert np.isnan(stats.evaluations)
+
+
+@pytest.mark.full_run
+def test_the_implicit_adjoint_gives_the_gradient_of_a_steady_state():
+    def steady(supply):
+        options = {
+            "adjoint": diffrax.ImplicitAdjoint(),
+            "event": diffrax.Event(diffrax.steady_state_event()),
+        }
+        return solve(
+            lambda y, t: supply - y**2,
+            1.0,
+            [0, np.inf],
+            tol=1e-4,
+            solver=diffrax.Bosh3(),
+            **options,
+        )[-1]
+
+    assert_near(jax.value_and_grad(steady)(4.0), (2, 0.25), 1e-3)
+
+
+@pytest.mark.full_run
+def test_the_direct_adjoint_and_a_span_of_no_length_have_their_gradients():
+    def end(rate, ts):
+        options = {
+            "solver": diffrax.Euler(),
+            "dt0": 1 / 8,
+            "adjoint": diffrax.DirectAdjoint(),
+            "mxstep": 15,
+        }
+        return om.filter_odeint(decay, 1.0, ts, rate, **options)[-1]
+
+    gradient = jax.jit(jax.grad(end, (0, 1)))
+    assert_near(gradient(1.0, jnp.array([0.0, 1]))[0], -((7 / 8) ** 7), 1e-5)
+    assert_near(gradient(2.0, jnp.ones(2)), (0, np.array([2, -2])), 1e-5)
+
+
+@pytest.mark.full_run
+def test_forward_mode_names_the_adjoint_that_has_it():
+    def slope(**options):
+        end = lambda rate: solve(decay, 1.0, [0, 1], rate, solver=diffrax.Bosh3(), **options)[-1]  # noqa: E731
+        return jax.jit(jax.jacfwd(end))(1.0)
+
+    with refused(om.ObjmodError, "diffrax.ForwardMode()"):
+        slope()
+    assert_near(slope(adjoint=diffrax.ForwardMode()), -1 / np.e, 1e-4)
+
+
+@pytest.mark.full_run
+def test_a_backward_solve_gives_its_event_the_true_time_and_finds_its_breaks():
+    event = diffrax.Event(lambda t, y, args, **_: t - 0.3, optimistix.Newton(1e-6, 1e-6))
+    options = {"solver": diffrax.Euler(), "dt0": 0.25, "event": event, "stats": True}
+    _, stats = om.filter_odeint(lambda y, t: 1.0 * (abs(t - 0.6) < 0.01), 0.0, [1, 0], **options)
+    assert_near((stats.t, stats.y, stats.reason), (0.3, -0.02, 1), 1e-5)
+
+
+def test_a_layer_does_not_train_its_solvers_settings():
+    steps = diffrax.ClipStepSizeController(diffrax.PIDController(1e-4, 1e-4), jump_ts=f32([0.5]))
+    layer = nn.NeuralODE(
+        Gain(-1), autonomous=True, solver=diffrax.Tsit5(), stepsize_controller=steps
+    )
+    assert list(om.state(layer, om.Param)) == ["field.w"]
 
 
 class Cooling(om.Module):
@@ -69,7 +134,7 @@ def test_an_event_has_a_threshold_that_can_be_learned():
 def test_an_eager_event_sees_an_edit():
     def end():
         options = {"solver": diffrax.Euler(), "dt0": 1.0, "event": event, "stats": True}
-        return solve(lambda y, t: 1.0, 0.0, [0, 9], **options)[1].solution.ts[-1]
+        return om.filter_odeint(lambda y, t: 1.0, 0.0, [0, 9], **options)[1].solution.ts[-1]
 
     limit = om.Shared(2.5)
     event = diffrax.Event(lambda t, y, args, **_: y > limit.value)
@@ -109,8 +174,8 @@ def test_a_backward_solve_that_fails_raises():
 @pytest.mark.parametrize(
     "options",
     [
-        {"solver": diffrax.Tsit5()},
-        {"solver": diffrax.Heun()},
+        {"solver": diffrax.Tsit5(), "rtol": 1e-2},
+        {"solver": diffrax.Heun(), "dt0": 1},
         {"solver": diffrax.Euler(), "dt0": 1},
     ],
     ids=["Tsit5", "Heun", "Euler"],
@@ -123,17 +188,17 @@ def test_padded_times_hmax_and_the_count_of_evaluations(options):
         jax.debug.callback(asked.append, t)
         return -y
 
-    ys, stats = solve(field, 1.0, [1, 0, 0], tol=1e-2, hmax=1 / 64, stats=True, **options)
+    ys, stats = om.filter_odeint(field, 1.0, [1, 0, 0], hmax=1 / 64, stats=True, **options)
     jax.effects_barrier()
     assert_near(ys, np.exp([0, 1, 1]), 1e-2)
     assert stats.steps >= 64
-    assert_near(stats.evaluations, np.nan if "dt0" in options else len(asked), 0)
+    assert_near(stats.evaluations, len(asked), 0)
 
 
 def test_a_layer_takes_a_solver_and_gains_no_array():
     layer = nn.NeuralODE(Gain(-1), autonomous=True, solver=diffrax.Bosh3(), dt0=f32(0.1))
     y, stats = om.filter_jit(layer)(1.0, stats=True)
-    assert_near(y, 1 / np.e, 1e-4)
+    assert_near((y, stats.steps), (1 / np.e, 10), 1e-4)
     assert stats.solution.result == diffrax.RESULTS.successful
     assert list(om.state(layer)) == ["field.w"]
 

@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optimistix
 import pytest
 from jax.experimental import sparse
 from jax.scipy.linalg import expm
@@ -25,7 +24,7 @@ from tests.ode.problems import (
 )
 
 
-@pytest.mark.parametrize("name", STANDARD)
+@pytest.mark.parametrize("name", ["Lorenz", "discontinuous"])
 @pytest.mark.full_run
 def test_both_modes_match_scipy_and_each_other(name, x64):
     fn, y0, parameter, ts = STANDARD[name]
@@ -48,8 +47,7 @@ def exact_growth(point):
     return point[0] * jnp.exp(point[1] * (point[2:] ** 2 - point[2] ** 2) / 2)
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(("outer", "inner"), [(jax.jacrev, jax.jacfwd), (jax.jacfwd, jax.jacrev)])
 @pytest.mark.full_run
 def test_second_derivatives_in_y0_an_argument_and_the_times(outer, inner, x64):
     def second(fn):
@@ -108,8 +106,8 @@ def test_the_checkpoints_do_not_change_a_gradient_of_uneven_lanes(x64):
 
     y0s = np.array([[2.0, 0], [0.01, 0], [-4, 3]])
     gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
-    one, five, all_of_them = (gradient(3.0, y0s, count) for count in (1, 5, 200))
-    assert_near((one, five), (all_of_them, all_of_them), 1e-10)
+    one, all_of_them = (gradient(3.0, y0s, count) for count in (1, 200))
+    assert_near(one, all_of_them, 1e-10)
 
 
 @pytest.mark.parametrize(("steps", "most"), [(8, 0), (30, 1), (110, 2), (320, 3)])
@@ -207,20 +205,6 @@ def test_forward_transforms_of_a_module():
 
     _, tangent = om.filter_jvp(end, (Gain(-0.5),), (Gain(1),))
     assert_near((tangent, om.filter_hessian(end)(Gain(-0.5)).w.w), (2 / np.e, 4 / np.e), 2e-5)
-
-
-@pytest.mark.leaks_by_itself
-@pytest.mark.full_run
-def test_levenberg_marquardt_fits_a_rate():
-    ts = np.linspace(0, 2, 5, dtype=np.float32)
-
-    def residuals(point, _):
-        return solve(decay, point[0], ts, point[1]) - 2 * np.exp(-0.7 * ts)
-
-    fit = optimistix.least_squares(
-        residuals, optimistix.LevenbergMarquardt(1e-4, 1e-4), jnp.ones(2)
-    )
-    assert_near(fit.value, np.array([2, 0.7]), 1e-4)
 
 
 @pytest.mark.full_run

@@ -5,20 +5,31 @@ from typing import Any
 import jax
 import jax.core
 import jax.extend.core as jex
-import numpy as np
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 
+class _Primitive(jex.Primitive):
+    """It notes whether 64-bit types are on, since a user's block may end before JAX lowers it."""
+
+    def bind(self, *operands: Any, **options: Any) -> Any:
+        return super().bind(*operands, **{"x64": jax.enable_x64.value} | options)
+
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        """Lowering traces `run`, and so expands any high-level operation in a parameter."""
+        return False
+
+
+def _as_bound(rule: Any) -> Any:
+    def call(*operands: Any, x64: bool, **options: Any) -> Any:
+        with jax.enable_x64(x64):
+            return rule(*operands, **options)
+
+    return call
+
+
 def define_primitive(
-    name: str,
-    *,
-    run: Any,
-    types: Any,
-    batch: Any,
-    jvp: Any = None,
-    transpose: Any = None,
-    x64: Any = None,
+    name: str, *, run: Any, types: Any, batch: Any, jvp: Any = None, transpose: Any = None
 ) -> Any:
     """A primitive with a list of results. Each rule also takes the primitive's parameters.
 
@@ -29,25 +40,17 @@ def define_primitive(
             the `name` and `spmd_name` of the `vmap`. It is called even if no operand is mapped.
         jvp: `jvp(primals, tangents)` gives results and their tangents. See `is_zero`.
         transpose: `transpose(cotangents, *operands)` gives theirs. See `is_linear`.
-        x64: `x64()` says whether `run` needs 64-bit types. By default, if an operand has one.
     """
-
-    def lower(context: Any, *operands: Any, **options: Any) -> Any:
-        # A user's `jax.enable_x64` block may have ended before JAX lowers what was made in it.
-        is_wide = any(x.dtype in (np.float64, np.complex128) for x in context.avals_in)
-        with jax.enable_x64(is_wide if x64 is None else x64(**options)):
-            return mlir.lower_fun(run)(context, *operands, **options)
-
-    primitive = jex.Primitive(name)
+    primitive = _Primitive(name)
     primitive.multiple_results = True
-    primitive.def_impl(run)
-    primitive.def_effectful_abstract_eval(types)
-    mlir.register_lowering(primitive, lower)
-    batching.fancy_primitive_batchers[primitive] = batch
+    primitive.def_impl(_as_bound(run))
+    primitive.def_effectful_abstract_eval(_as_bound(types))
+    mlir.register_lowering(primitive, _as_bound(mlir.lower_fun(run)))
+    batching.fancy_primitive_batchers[primitive] = _as_bound(batch)
     if jvp is not None:
-        ad.primitive_jvps[primitive] = jvp
+        ad.primitive_jvps[primitive] = _as_bound(jvp)
     if transpose is not None:
-        ad.primitive_transposes[primitive] = transpose
+        ad.primitive_transposes[primitive] = _as_bound(transpose)
     return primitive
 
 

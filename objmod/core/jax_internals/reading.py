@@ -17,9 +17,45 @@ def weak_conversions(jaxpr: Any) -> list[tuple[Any, Any]]:
     return found
 
 
+# Operations that only call a jaxpr, with the parameter that holds it.
+_CALLS = dict.fromkeys(["jit", "remat2", "checkpoint", "eval_jaxpr"], "jaxpr")
+_CALLS |= dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr")
+# Under the flags `jax_remat3` and `jax_custom_vjp3`, one primitive holds an object for each.
+_NEW_STYLE = {
+    "RematTraced": "remat2",
+    "CustomVJPTraced": "custom_vjp_call",
+    "CustomJVPTraced": "custom_jvp_call",
+}
+
+
+def name_of(eqn: Any) -> str:
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name
+    name = type(eqn.params["_prim"]).__name__
+    return _NEW_STYLE.get(name, name)
+
+
+def called_by(eqn: Any) -> Any:
+    """The jaxpr that an operation calls on its operands, if that is all that it does."""
+    name = name_of(eqn)
+    if name not in _CALLS:
+        return None
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.params.get(_CALLS[name])
+    held = eqn.params["_prim"]
+    jaxpr = held.jaxpr if name == "remat2" else held.traced.jaxpr
+    return jaxpr if len(getattr(jaxpr, "jaxpr", jaxpr).invars) == len(eqn.invars) else None
+
+
 def _equations(jaxpr: Any) -> list[Any]:
-    inner = [eqn for called in jex.subjaxprs(jaxpr) for eqn in _equations(called)]
-    return [*jaxpr.eqns, *inner]
+    hidden = [called_by(eqn) for eqn in jaxpr.eqns if eqn.primitive.name == "call_hi_primitive"]
+    called = [*jex.subjaxprs(jaxpr), *[getattr(x, "jaxpr", x) for x in hidden if x is not None]]
+    return [*jaxpr.eqns, *[eqn for inner in called for eqn in _equations(inner)]]
+
+
+def operation_names(jaxpr: Any) -> set[str]:
+    """Those of all its operations, however deep."""
+    return {*map(name_of, _equations(jaxpr))}
 
 
 class Nested(NamedTuple):
@@ -43,10 +79,6 @@ def nested_in(jaxpr: Any) -> list[Nested]:
         elif jaxprs:
             found.append(Nested(jaxprs, 1, 1))
     return found
-
-
-def holds_custom_vjp(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name == "custom_vjp_call" for eqn in _equations(jaxpr))
 
 
 def holds_checks(jaxpr: Any) -> bool:

@@ -1,0 +1,161 @@
+"""Steps of one lane in which a comparison on `y` flips, as in a thermostat.
+
+If the slope jumps there, then `y` depends on when it does, which the derivative of a step misses.
+Such a step is kept short, and the missing term is added to it: the jump in the slope times the
+change in its time. Where the field pushes `y` back from both sides, there is no one such time, and
+the derivative is NaN. So are second derivatives.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+from jaxtyping import Array, Bool, Float
+
+from objmod.ode.breaks import bisected
+from objmod.ode.control import allowed_errors, norm
+from objmod.ode.events import rate_along
+from objmod.ode.inputs import Inputs
+from objmod.ode.readings import Reading, flipped
+from objmod.ode.step import State, Step, Time
+from objmod.ode.system import System, choose, copies, read_row
+from objmod.ode.unreached import unknown_derivatives
+
+# Times the tolerance. The estimate of a step's error can be 500 times too low across a jump.
+_SLACK = 30
+
+
+class Point(NamedTuple):
+    y: State
+    t: Time
+
+
+def _read(system: System, inputs: Inputs, point: Point) -> list[Reading]:
+    return system.crossed.readings(*system.field_inputs(*point, inputs.args))
+
+
+def crossing_ratio(system: System, inputs: Inputs, step: Step, ends: Sequence[Point]) -> Time:
+    """A ratio that is above 1 if the slope changes much in a step in which a switch flips."""
+    inputs, step, ends = stop_gradient((inputs, step, ends))
+    has_flipped = jnp.any(flipped(*[_read(system, inputs, end) for end in ends]))
+    changes = [*map(jnp.subtract, step.last_slope, step.first_slope)]
+    scales = allowed_errors(
+        system, inputs, [*map(jnp.maximum, map(abs, step.y0), map(abs, step.y1))]
+    )
+    ratio = abs(step.t1 - step.t0) * norm(changes, scales, step.t0.dtype) / _SLACK
+    return jnp.where(has_flipped & jnp.isfinite(ratio), ratio, 0)
+
+
+class Crossings(NamedTuple):
+    """By each value of the field's switches on `y`."""
+
+    effects: State  # the change in `y` at the end of the step, for a unit change in the level
+    is_jump: Bool[Array, " values"]
+    is_unclear: Bool[Array, " values"]
+
+
+def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> Crossings:
+    """Those of a step that evaluated the field at `points`, from its start to its end."""
+    inputs, (start, *others) = stop_gradient((inputs, [*points]))
+    reader, earlier = system.crossed, _read(system, inputs, start)
+    stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *others)
+    flips = system.at_each(lambda point: flipped(earlier, _read(system, inputs, point)), stacked)
+    values = np.arange(flips.shape[1])
+    allowed = allowed_errors(system, inputs, [*map(abs, start.y)])
+    span = abs(inputs.ts[-1] - inputs.ts[0])
+
+    def examine(carry: tuple[Any, Crossings]) -> Any:
+        is_pending, found = carry
+        is_this = values == jnp.argmax(is_pending)
+        has_flipped = jnp.any(flips & is_this, 1)
+        row = jnp.where(has_flipped[-1], len(others) - 1, jnp.argmax(has_flipped))
+        far = jax.tree.map(lambda rows: read_row(rows, row), stacked)
+
+        def point_at(share: Any) -> Point:
+            between = jax.tree.map(lambda a, b: a + share.astype(a.dtype) * (b - a), start, far)
+            return choose(share == 1, far, between)
+
+        def is_past(share: Any) -> Any:
+            return jnp.any(flipped(earlier, _read(system, inputs, point_at(share))) & is_this)
+
+        def level(y: State, t: Time) -> Any:
+            levels = reader.levels(*system.field_inputs(y, t, inputs.args))
+            return jnp.sum(jnp.where(is_this, levels, 0))
+
+        def slope(is_held: Any) -> State:
+            slopes = reader.holding(is_held, earlier, *system.field_inputs(*point, inputs.args))
+            return [k.astype(y.dtype) for k, y in zip(slopes, point.y, strict=False)]
+
+        zero = jnp.zeros_like(start.t)
+        short, past = bisected(is_past, zero, zero + 1, float(jnp.finfo(zero.dtype).eps))
+        point, together = point_at(past), read_row(flips, row)
+        later = together & (values > jnp.argmax(is_pending))  # they flip one by one, in order
+        masks = jnp.stack([together, later | is_this, later, jnp.zeros_like(later)])
+        slopes = system.at_each(slope, masks)
+        arriving, before, after, leaving = map(list, zip(*map(jnp.unstack, slopes), strict=True))
+        rate, rate_after = rate_along(level, *point, [arriving, leaving])
+
+        jumps = [*map(jnp.subtract, before, after)]
+        is_jump = span * norm(jumps, allowed, span.dtype) > 10
+        # At a kink on which `y` comes to rest, what is left of the jump is rounding.
+        farther = system.slope(*start, inputs.args)
+        is_sharp = norm(jumps, [abs(k) for k in farther], span.dtype) > 1e-3
+        leap = abs(level(*point) - level(*point_at(short))) / abs(level(*far) - level(*start))
+        is_caused = (leap > 0.5) & jnp.any(reader.may_follow(earlier) & is_this)
+        is_through = rate * rate_after > 0
+        is_unclear = is_jump & (is_caused | is_sharp & ~is_through)
+        is_jump &= is_through & has_flipped[-1]
+        effects = [jnp.where(is_jump, -jump / rate.astype(jump.dtype), 0) for jump in jumps]
+
+        def put(rows: Array, value: Array) -> Array:
+            return jnp.where(is_this.reshape(-1, *[1] * value.ndim), value, rows)
+
+        return is_pending & ~is_this, jax.tree.map(
+            put, found, Crossings(effects, is_jump, is_unclear)
+        )
+
+    is_pending = jnp.any(flips, 0)
+    effects = [copies(jnp.zeros_like(y), len(values)) for y in start.y]
+    nothing = Crossings(effects, *[jnp.zeros_like(is_pending)] * 2)
+
+    def goes_on(carry: Any) -> Any:
+        return system.largest(jnp.any(carry[0]).astype(jnp.int32)) > 0
+
+    return jax.lax.while_loop(goes_on, examine, (is_pending, nothing))[1]
+
+
+def level_changes(system: System, inputs: Inputs, point: Point) -> Float[Array, " values"]:
+    """Zeros that have the derivatives of the switches' levels."""
+    levels = system.as_seen(lambda *x: [system.crossed.levels(*x)])(
+        *system.field_inputs(*point, inputs.args)
+    )[0]
+    return jnp.where(jnp.isfinite(levels), levels - stop_gradient(levels), 0)
+
+
+def with_crossings(
+    system: System, inputs: Inputs, y: State, points: Sequence[Point], is_smooth: bool = True
+) -> State:
+    """The state `y` at the end of a step, with the derivatives that its crossings add.
+
+    A path that is not smooth, as an SDE's is not, has no one time at which it crosses. And a lane
+    cannot correct the others that it exchanges values with.
+    """
+    found, changes = (
+        find_crossings(system, inputs, points),
+        level_changes(system, inputs, points[0]),
+    )
+    is_unclear = (
+        found.is_unclear if is_smooth and not system.coupled else found.is_unclear | found.is_jump
+    )
+    unknown = unknown_derivatives(is_unclear, changes) + unknown_derivatives(
+        found.is_jump, changes, 2
+    )
+
+    def corrected(y: Array, effects: Array) -> Array:
+        factors = changes.astype(y.dtype).reshape(-1, *[1] * y.ndim)
+        return y + jnp.sum(factors * effects, 0) + jnp.sum(unknown).astype(y.dtype)
+
+    return [*map(corrected, y, found.effects)]
