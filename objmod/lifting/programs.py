@@ -15,9 +15,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from objmod.core.base.node import Node
 from objmod.core.closures.authors import is_trusted
 from objmod.core.closures.callbacks import callback_key, reachable_from_callbacks
-from objmod.core.closures.fingerprints import Identity, fingerprint
+from objmod.core.closures.fingerprints import Identity, fingerprint_of_reads
 from objmod.core.closures.walk import Walk
 from objmod.core.graphs.graph import flatten_unchecked
 from objmod.core.jax_internals.callbacks import Kept, kept_by
@@ -110,9 +111,13 @@ def _fingerprint(jaxpr: Any) -> Hashable:
 def kept_fingerprint(kept: Kept, live_cells: Container[int] = ()) -> Hashable:
     """Equal for callbacks and rules that do the same, and share whatever can change."""
     functions = [callback_key(x, live_cells) for x in kept.callbacks + kept.rules]
-    rules = [x for x in reachable_from_callbacks(kept.rules).values() if not is_trusted(x)]
-    if not rules:
+    held = reachable_from_callbacks(kept.rules).values()
+    modules = [x for x in held if isinstance(x, Node)]
+    rules = [x for x in held if not is_trusted(x) and not isinstance(x, Node)]
+    if not rules and not modules:
         return tuple(functions)
     # JAX will trace a rule once, and keep what it read then: of modules, and of anything else.
-    read = flatten_unchecked([*Walk.of(kept.rules).modules.values()])
-    return *functions, *map(fingerprint, rules), read.graph.structure, *map(Identity, read.arrays)
+    walk = Walk.of(rules, with_installed=True)
+    read = flatten_unchecked([*walk.modules.values(), *modules])
+    reads = fingerprint_of_reads(walk), read.graph.structure, *map(Identity, read.arrays)
+    return *functions, *reads

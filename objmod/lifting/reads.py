@@ -6,7 +6,8 @@ and static values are code and data that the function may use, so each is one mo
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import jax.tree_util as jtu
@@ -95,13 +96,22 @@ class Reads(Walk):
             self.join_instances(self._fix(cls))
             self.passed.add(self._fix(form.detail.node_data()[1]))
 
-    def finish(self, modules: list[Node]) -> None:
-        """After the trace: add the `modules` that it used, and what it put in libraries' caches."""
+    def finish(self, modules: list[Node], rules: Iterable[Any]) -> None:
+        """After the trace: add the `modules` that it used, and what it put in libraries' caches.
+
+        Derivative `rules` may run only later, so installed ones are read now, with all they call.
+        """
         self.add_tree(modules)
         for value in [*self.searched.values()]:
             if hasattr(type(value), "cache_info"):
                 self.search_again(value)
         self.settle()
+        passed_over = set(self.waiting)
+        due = {rule.__code__ for rule in rules if type(rule) is FunctionType} & passed_over
+        while due:
+            for code in due:
+                self.start(code)
+            due = self.waiting.keys() - passed_over
 
     @contextlib.contextmanager
     def while_running(self) -> Iterator[None]:

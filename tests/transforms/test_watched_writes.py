@@ -120,13 +120,12 @@ class Meddler:
     """Makes `change` on a thread that the jitted function knows nothing of, during its trace."""
 
     def __init__(self, change):
-        reached, done = threading.Event(), threading.Event()
-        threading.Thread(target=lambda: (reached.wait(60), change(), done.set())).start()
-        self.reached, self.done = reached, done
+        self.reached, self.done = reached, done = threading.Semaphore(0), threading.Semaphore(0)
+        threading.Thread(target=lambda: (reached.acquire(), change(), done.release(9))).start()
 
     def wait(self):
-        self.reached.set()
-        self.done.wait(60)
+        self.reached.release()
+        self.done.acquire(timeout=60)
 
 
 def test_what_another_thread_changes_is_neither_undone_nor_missed():

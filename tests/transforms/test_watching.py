@@ -103,6 +103,44 @@ SEEN = {
         def read(): return s.get()
         ---
         s.rate = 2""",
+    "a decorator that names self": """
+        def logged(f):
+            return lambda self, *args, **kwargs: f(self, 0, *args, **kwargs)
+        Holder.get = logged(lambda self, _, c, *, d: c.rate + d.other)
+        def read(): return s.get(s, d=s)
+        ---
+        s.other = 2""",
+    "many starred arguments": """
+        def f(n, *args): return f(n - 1, 0, *args) if n else args[-1].rate
+        def read(): return f(7, s)
+        ---
+        s.rate = 2""",
+    "a partial of a partial": """
+        def read():
+            f = lambda a, b, c: c.rate
+            for x in (0, 0, s):
+                f = functools.partial(f, x)
+            return f()
+        ---
+        s.rate = 2""",
+    "a base's constructor": """
+        class A:
+            def __init__(self): self.n = self.first()
+        class B(A):
+            def __init__(self): super().__init__()
+            def first(self): return s.rate
+        b = B()
+        def read(): return type([b][0])().n
+        ---
+        s.rate = 2""",
+    "an event": "e = threading.Event()\ndef read(): return e.is_set()\n---\ne.set()",
+    "a backward rule": """
+        f = jax.custom_vjp(lambda x: x)
+        def scale(): return s.rate
+        f.defvjp(lambda x: (x, None), lambda _, g: (g * scale(),))
+        def read(): return jax.grad(f)(1.0)
+        ---
+        s.rate = 2""",
     "a partial": """
         f = functools.partial(lambda c: c.rate, s)
         def read(): return f()
@@ -405,6 +443,21 @@ UNSEEN = {
         def read(): return om.filter_grad(lambda x, c: x * c.rate)(1.0, s) + get(s)
         ---
         s.step += 1""",
+    "the same, in a decorated method or a partial": """
+        def logged(f):
+            return lambda *args, **kwargs: f(*args, **kwargs)
+        s.step, s.optimizer = 0, om.Optimizer(om.Shared(1.0), optax.sgd(0.1))
+        Holder.get = logged(lambda self: self.optimizer.step)
+        def read(): return s.get() + functools.partial(Holder.get, s)() + jnp.ones(1).size
+        ---
+        s.step += 1""",
+    "what a constructor assigns": """
+        class C:
+            def __init__(self): self.other = 0
+        c = C()
+        def read(): return len(type([c][0]).__name__) + [s][0].rate
+        ---
+        c.other = s.other = 2""",
     "a method that is not called": """
         Holder.fit = lambda self: self.other
         def read(): return [s][0].rate
@@ -480,6 +533,13 @@ def test_a_method_of_one_of_our_layers_can_be_replaced(monkeypatch):
     assert twice(jitted, model) == [1, 1]
     monkeypatch.setattr(om.nn.Identity, "__call__", lambda self, x: jnp.int32(2))
     assert twice(jitted, model) == [2, 2]
+
+
+def test_a_rule_that_runs_only_after_the_trace_is_watched_too(load):
+    namespace = load(parts_of(SEEN["a backward rule"])[0])
+    slope = om.filter_grad(om.filter_jit(lambda x: namespace["f"](x)))
+    for namespace["s"].rate in (1, 2):
+        assert slope(jnp.float32(1)) == namespace["s"].rate
 
 
 def test_every_instruction_that_takes_a_name_is_known():

@@ -17,6 +17,7 @@ from objmod.core.closures.flows import (
     Arguments,
     Bound,
     Flow,
+    Fresh,
     Super,
     Token,
     is_token,
@@ -45,11 +46,16 @@ class Attributes(Containers, abc.ABC):
     def unknown_attribute(self, token: Token, name: str, found: Flow) -> None: ...
 
     @abc.abstractmethod
+    def fresh_attribute(self, fresh: Fresh, name: str, found: Flow) -> None: ...
+
+    @abc.abstractmethod
     def assign_unknown_attribute(self, token: Token, name: str, is_count: bool) -> None: ...
 
     def attribute(self, holder: Any, name: str, found: Flow) -> None:
         if holder is UNKNOWN or holder is MODULE:
             self.unknown_attribute(holder, name, found)
+        elif type(holder) is Fresh:
+            self.fresh_attribute(holder, name, found)
         elif type(holder) is Super:
             self.inherited(holder.owner, name, found)
         elif is_token(holder) or is_leaf(holder):

@@ -31,12 +31,11 @@ _IGNORED = {
 }
 # These take some values that they do not give back, and push this many new ones.
 _PUSHES = {
-    **dict.fromkeys(["BUILD_TUPLE", "BUILD_LIST", "BUILD_SET", "BUILD_MAP", "BUILD_SLICE"], 1),
+    **dict.fromkeys(["BUILD_SET", "BUILD_MAP", "BUILD_SLICE"], 1),
     **dict.fromkeys(["BUILD_CONST_KEY_MAP", "BUILD_STRING", "BINARY_SLICE", "COMPARE_OP"], 1),
     **dict.fromkeys(["UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "GET_ITER"], 1),
-    **dict.fromkeys(["CALL_FUNCTION_EX", "CALL_INTRINSIC_1", "LIST_TO_TUPLE", "LOAD_CLOSURE"], 1),
-    **dict.fromkeys(["LOAD_FAST_AND_CLEAR", "LOAD_LOCALS", "LOAD_BUILD_CLASS"], 1),
-    **dict.fromkeys(["LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "MAP_ADD"], 0),
+    **dict.fromkeys(["LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "LOAD_LOCALS", "LOAD_BUILD_CLASS"], 1),
+    **dict.fromkeys(["SET_ADD", "SET_UPDATE", "MAP_ADD"], 0),
     **dict.fromkeys(["DICT_MERGE", "DICT_UPDATE", "STORE_NAME"], 0),
 }
 _handlers: dict[str, Callable[["_Reader", dis.Instruction], None]] = {}
@@ -272,6 +271,39 @@ class _Reader:
         if step.opname == "CALL_KW":
             _, keywords = self._pop()[0].detail
         self._push("call", [x for x in self._pop((step.arg or 0) + 2) if x is not _NULL], keywords)
+
+    @_handles("BUILD_TUPLE", "BUILD_LIST")
+    def _build_sequence(self, step: dis.Instruction) -> None:
+        self._push("sequence", self._pop(step.arg or 0))
+
+    @_handles("LIST_APPEND", "LIST_EXTEND")
+    def _extend_sequence(self, step: dis.Instruction) -> None:
+        """Only the form `(first, second, *rest)` is kept, by which a decorator hands `self` on."""
+        (added,), top = self._pop(), self._stack[-1] if self._stack else None
+        is_simple = top is not None and top.form == "sequence" and step.arg == 1
+        if is_simple and step.opname == "LIST_EXTEND":
+            self._push("starred", [*self._pop()[0].operands, added])
+        else:
+            self._pass_on([added])
+            self._pass_on(self._pop(step.arg or 0))
+            self._stack += [None] * (step.arg or 0)
+
+    @_handles("CALL_INTRINSIC_1", "LIST_TO_TUPLE")
+    def _convert(self, step: dis.Instruction) -> None:
+        if "LIST_TO_TUPLE" not in step.opname + step.argrepr:
+            self._consume(step, 1)
+
+    @_handles("CALL_FUNCTION_EX")
+    def _call_with_star(self, step: dis.Instruction) -> None:
+        first, second, given, *keywords = self._pop(1 - dis.stack_effect(step.opcode, step.arg))
+        self._pass_on(keywords)
+        if given is not None and given.form == "sequence":
+            given = Expression("starred", (*given.operands, None))
+        elif given is None or given.form != "starred":
+            given = Expression("starred", (given,))
+        callee, other = (second, first) if _VERSION < (3, 13) else (first, second)
+        self._pass_on([other])
+        self._push("call_with_star", [callee, *given.operands])
 
     @_handles("MAKE_FUNCTION")
     def _make_function(self, step: dis.Instruction) -> None:

@@ -1,7 +1,6 @@
 """The fifth layer of a walk: calls of wrappers, of classes and of trusted libraries."""
 
 import abc
-import copy
 import dataclasses
 import functools
 import operator
@@ -21,6 +20,7 @@ from objmod.core.closures.flows import (
     Arguments,
     Bound,
     Flow,
+    Fresh,
     Inner,
     Token,
     is_token,
@@ -41,7 +41,6 @@ _EDITING = _LOGGING | {
 # Their functions read attributes that the calling code does not name.
 _REFLECTING_MODULES = "dataclasses", "copy", "pickle", "_pickle", "json", "inspect", "pprint"
 _REFLECTING = operator.attrgetter, operator.methodcaller, dir
-_COPYING = dataclasses.replace, copy.copy, type
 _FIELD_IN_TEMPLATE = re.compile(r"\{\w*[.\[]")
 
 
@@ -72,7 +71,7 @@ class Calls(Passing):
         elif cls is Bound:
             self._call_method(callee.function, callee.owner, arguments, results)
         elif cls is Applied:
-            self.call_unread(callee.function, arguments, results)
+            self.call(callee.function, callee.arguments.followed_by(arguments), results)
         elif is_token(callee) or is_leaf(callee):
             self.call_unread(UNKNOWN, arguments, results)
         elif self.call_modelled(callee, arguments, results):
@@ -110,8 +109,8 @@ class Calls(Passing):
             self._deeply_read.add(UNKNOWN)
         for flow in arguments.flows if is_reflecting else ():
             flow.each(self._deeply_read.add)
-        if any(callee is x for x in _COPYING):
-            self._may_construct()
+        if callee is dataclasses.replace:
+            self.may_construct()
         self.search(callee)
         self.call_unread(callee, arguments, results)
 
@@ -185,7 +184,7 @@ class Calls(Passing):
         self.call_unread(UNKNOWN, arguments, results)
         self.join_instances(cls)
         for name in CONSTRUCTORS:
-            self.member_attribute(Instances(cls, UNKNOWN), name, self.passed)
+            self.member_attribute(Instances(cls, self.token(Fresh, cls)), name, self.passed)
         for field in getattr(cls, "__dataclass_fields__", {}).values():
             self.passed.add(field.default_factory)
 
@@ -194,17 +193,16 @@ class Calls(Passing):
         member = Instances(cls, MODULE if is_module else UNKNOWN)
         self.join(self.module_crowd if is_module else self.objects, member)
 
-    def _may_construct(self) -> None:
+    def may_construct(self) -> None:
         """The code may make a new object of an unknown one's class."""
         for crowd in self.crowds_of(UNKNOWN):
-            for name in CONSTRUCTORS:
-                self.crowd_attribute(crowd, name).each(self.passed.add)
+            self.call_each(crowd.classes, ANY_ARGUMENTS, self.passed)
 
     def unknown_attribute(self, token: Token, name: str, found: Flow) -> None:
         super().unknown_attribute(token, name, found)
         self.edits_unknown |= token is UNKNOWN and name in _EDITING
         if name == "__class__":
-            self._may_construct()
+            self.may_construct()
 
     def read_item(self, container: Any, key: Any, found: Flow) -> None:
         link = self.entry(container, key)

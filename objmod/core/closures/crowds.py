@@ -18,6 +18,7 @@ from objmod.core.closures.flows import (
     MODULE,
     UNKNOWN,
     Flow,
+    Fresh,
     Token,
     is_token,
 )
@@ -41,9 +42,10 @@ class Instances(NamedTuple):
 
 
 class Crowd:
-    def __init__(self, fields: Flow, instances: Flow) -> None:
+    def __init__(self, fields: Flow, instances: Flow, classes: Flow) -> None:
         self.members: list[Any] = []
         self.instances = instances  # the members that are not classes
+        self.classes = classes  # of all the members
         self.fields = fields  # the values in modules' opaque fields
         self.read: dict[str, Flow] = {}  # what each attribute may be, of any member
         self.written: dict[str, bool] = {}  # the attributes assigned, and if only by adding
@@ -53,7 +55,9 @@ class Crowd:
 class Crowds(Attributes):
     def __init__(self) -> None:
         super().__init__()
-        self.objects, self.module_crowd = [Crowd(self.flow(), self.flow()) for _ in range(2)]
+        self.objects, self.module_crowd = [
+            Crowd(self.flow(), self.flow(), self.flow()) for _ in range(2)
+        ]
         self._joined: set[tuple[bool, int]] = set()
         self._reflected: dict[tuple[bool, int], Flow] = {}
         for name in _CALLED_BY_JAX:
@@ -66,6 +70,10 @@ class Crowds(Attributes):
         found.add(UNKNOWN)
         for crowd in self.crowds_of(token):
             self.crowd_attribute(crowd, name).each(found.add)
+
+    def fresh_attribute(self, fresh: Fresh, name: str, found: Flow) -> None:
+        found.add(UNKNOWN)
+        self.member_attribute(Instances(fresh.cls, fresh), name, found)
 
     def assign_unknown_attribute(self, token: Token, name: str, is_count: bool) -> None:
         for crowd in self.crowds_of(token):
@@ -122,6 +130,7 @@ class Crowds(Attributes):
             return
         self._joined.add(key)
         crowd.members.append(member)
+        crowd.classes.add(_class_of(member))
         if _is_instance(member):
             crowd.instances.add(member)
             self.class_of(member)
@@ -163,7 +172,7 @@ class Crowds(Attributes):
         if (key := _key_of(holder)) in self._reflected:
             return self._reflected[key]
         self._reflected[key] = found = self.flow([UNKNOWN])
-        if holder is UNKNOWN or holder is MODULE:
+        if holder is UNKNOWN or holder is MODULE or type(holder) is Fresh:
             for crowd in self.crowds_of(holder):
                 self.crowd_reflection(crowd).each(found.add)
         elif not is_token(holder) and not is_leaf(holder):

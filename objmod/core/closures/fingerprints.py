@@ -129,7 +129,7 @@ def _by_content(value: Any, policy: Policy, parents: tuple[int, ...]) -> Hashabl
         return parents.index(id(value))
     tag, parts = _parts(value, stored)
     if policy is not SHALLOW and is_users_function(value):
-        tag = tag, _surroundings(value)
+        tag = tag, fingerprint_of_reads(Walk.of([value]))
     parents += (id(value),)
     if stored and callable(value):  # `jax.jit(layer)` and its like may hide a module
         for name in part_names(value)[:1]:
@@ -174,11 +174,6 @@ def is_users_function(value: Any) -> bool:
     return type(value) is FunctionType and not is_installed(value.__globals__.get("__name__"))
 
 
-def surface(link: links.Link, walk: Walk) -> Hashable:
-    """What must be the same in another value of a link, beside the links that start from it."""
-    return link.contents or surface_by(how_to_compare(link.value, walk), link.value)
-
-
 class Comparison(enum.Enum):
     """How a link's value is compared with the one that a walk found."""
 
@@ -211,19 +206,15 @@ def surface_by(comparison: Comparison, value: Any) -> Hashable:
     return type(value) if comparison is Comparison.CLASS else Identity(value)
 
 
-def _surroundings(function: Any) -> Hashable:
-    """A fingerprint of all that a function reads: its globals, its helpers' too."""
-    walk, numbers = Walk.of([function]), {id(function): 0}
-    watched = [link for link in walk.links.values() if link.is_watched]
-    return tuple(
-        (
-            numbers.setdefault(id(link.holder), len(numbers)),
-            link.source,
-            link.key,
-            surface(link, walk),
-        )
-        for link in watched
-    )
+def fingerprint_of_reads(walk: Walk) -> Hashable:
+    """A fingerprint of all that the code of a walk reads: its globals, its helpers' too."""
+    numbers: dict[int, int] = {}
+
+    def describe(link: links.Link) -> Hashable:
+        same = link.contents or surface_by(how_to_compare(link.value, walk), link.value)
+        return numbers.setdefault(id(link.holder), len(numbers)), link.source, link.key, same
+
+    return tuple(describe(link) for link in walk.links.values() if link.is_watched)
 
 
 def parts_within(value: Any) -> list[Any]:

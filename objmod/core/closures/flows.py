@@ -36,12 +36,30 @@ class Inner(Token):
 
 
 class Applied(Token):
-    """A `functools.partial` of `function` that the code makes."""
+    """A `functools.partial` that the code makes."""
 
-    __slots__ = ("function",)
+    __slots__ = ("arguments", "function")
 
-    def __init__(self, function: Any):
-        self.function = function
+    def __init__(self, function: Any, arguments: "Arguments"):
+        self.function, self.arguments = function, arguments
+
+
+class Rest(Token):
+    """The tuple that a function gets as `*args`, as far as it is known."""
+
+    __slots__ = ("flows",)
+
+    def __init__(self, *flows: "Flow"):
+        self.flows = flows
+
+
+class Fresh(Token):
+    """An object that the code makes, as its constructor gets it."""
+
+    __slots__ = ("cls",)
+
+    def __init__(self, cls: type):
+        self.cls = cls
 
 
 class Super(Token):
@@ -53,7 +71,7 @@ class Super(Token):
         self.owner = owner
 
 
-_TOKENS = frozenset({Token, Bound, Inner, Applied, Super})
+_TOKENS = frozenset({Token, Bound, Inner, Applied, Rest, Fresh, Super})
 
 
 def is_token(value: Any) -> bool:
@@ -87,6 +105,11 @@ class Arguments(NamedTuple):
     @property
     def flows(self) -> list[Flow]:
         return [*self.positional, *[flow for _, flow in self.keywords]]
+
+    def followed_by(self, later: "Arguments") -> "Arguments":
+        """Those of a partial and then of its call."""
+        positional = self.positional + later.positional
+        return Arguments(positional, self.keywords + later.keywords, later.is_partial)
 
     def after(self, *first: Flow) -> "Arguments":
         return self._replace(positional=(*first, *self.positional))

@@ -40,6 +40,9 @@ class Operations(Calls):
     uses_ids = False  # the code calls `id` on what may be a module
 
     def call_modelled(self, callee: Any, arguments: Arguments, results: Flow) -> bool:
+        if callee is functools.partial and arguments.positional and not arguments.is_partial:
+            self._apply(arguments, results)
+            return True
         if model := _builtins.get(id(callee)):
             for _, flow in arguments.keywords:
                 flow.each(self.passed.add)
@@ -146,13 +149,25 @@ class Operations(Calls):
         for owners in given[1:2]:
             owners.each(lambda owner: results.add(self.token(Super, owner)))
 
-    @_models(functools.partial)
-    def _partial(self, _: Any, given: list[Flow], results: Flow) -> None:
-        def apply(function: Any) -> None:
-            results.add(function if type(function) is Applied else self.token(Applied, function))
+    def _apply(self, arguments: Arguments, results: Flow) -> None:
+        """A call of `functools.partial`. One of another is not followed, as that may not end."""
+        functions, *given = arguments.positional
+        held = arguments._replace(positional=tuple(given))
 
-        for index, values in enumerate(given):
-            values.each(self.passed.add if index else apply)
+        def apply(function: Any) -> None:
+            if type(function) is Applied:
+                self.call_unread(function, held, results)
+            else:
+                results.add(self.token(Applied, function, held))
+
+        functions.each(apply)
+
+    @_models(type)
+    def _type(self, _: Any, given: list[Flow], results: Flow) -> None:
+        if len(given) == 1:
+            given[0].each(lambda value: self.attribute(value, "__class__", results))
+        else:
+            self.call_unread(UNKNOWN, Arguments(tuple(given)), results)
 
     @_models(*_CALLBACKS)
     def _callback(self, _: Any, given: list[Flow], results: Flow) -> None:

@@ -19,12 +19,13 @@ from objmod.core.closures.flows import (
     ANY_ARGUMENTS,
     MODULE,
     UNKNOWN,
+    Rest,
     Super,
     is_token,
 )
 from objmod.core.closures.links import CONTAINERS, Link
 from objmod.core.closures.searching import users_parts
-from objmod.core.closures.values import is_leaf, is_record
+from objmod.core.closures.values import has_state, is_leaf
 
 _STREAMS = Iterator, np.random.Generator, np.random.RandomState
 
@@ -59,6 +60,10 @@ class Passing(Crowds):
         self._note_workers(value)
         if type(value) is Super:
             return self.passed.add(value.owner)
+        if cls is Rest:
+            for flow in value.flows:
+                flow.each(self.passed.add)
+            return
         if value is UNKNOWN or value is MODULE or is_leaf(value):
             is_large = issubclass(cls, np.ndarray) and not links.is_small_array(value)
             if is_large and value.flags.writeable:
@@ -103,17 +108,16 @@ class Passing(Crowds):
 
     def _pass_instance_on(self, value: Any) -> None:
         cls = type(value)
-        is_users = not is_trusted(value)
-        if issubclass(cls, _STREAMS) or (is_users and _is_native(cls)):
+        if issubclass(cls, _STREAMS) or _is_native(cls):
             self.unseen.add(id(value))
-        if is_users or is_record(value):
+        if has_state(value):
             self.join(self.objects, value)
         else:
             self.search(value)
         has_librarys_methods = any(is_trusted(x) and "__getitem__" in vars(x) for x in cls.__mro__)
         is_collection = issubclass(cls, Collection) and has_librarys_methods
         if (is_collection and not issubclass(cls, enum.Enum)) or (
-            is_users and jtu.is_tree_node(cls)
+            has_state(value) and jtu.is_tree_node(cls)
         ):
             self.data_in(value).each(self.passed.add)
 

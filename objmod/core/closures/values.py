@@ -54,11 +54,14 @@ def is_container(value: Any) -> bool:
 
 def is_record(value: Any) -> bool:
     """Whether it is one of the standard library's plain holders of attributes."""
-    return type(value) in (SimpleNamespace, argparse.Namespace, threading.local)
+    return type(value) in (SimpleNamespace, argparse.Namespace, threading.local, threading.Event)
 
 
 def has_state(value: Any) -> bool:
     """Whether it is an object whose attributes are the user's to change."""
     if is_token(value) or is_leaf(value) or issubclass(type(value), (type, FunctionType)):
         return False
-    return not is_trusted(value) or is_record(value)
+    is_flaxs = str(type(value).__module__).startswith(
+        "flax."
+    )  # its variables are assigned in place
+    return not is_trusted(value) or is_record(value) or is_flaxs

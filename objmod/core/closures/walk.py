@@ -15,12 +15,13 @@ from typing import Any, Self
 from objmod.core.closures import links
 from objmod.core.closures.authors import is_installed_code
 from objmod.core.closures.bytecode import Expression, statements_in
-from objmod.core.closures.flows import UNKNOWN, Arguments, Flow, Inner
+from objmod.core.closures.flows import UNKNOWN, Arguments, Flow, Inner, Rest
 from objmod.core.closures.links import UNBOUND, Link
 from objmod.core.closures.links import cell_value as cell_value
 from objmod.core.closures.operations import Operations
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MOST_STARRED = 4  # more would let a function that calls itself with `*args` go on for ever
 _SEEING_VARIABLES = "locals", "vars", "eval", "exec"
 
 
@@ -53,10 +54,11 @@ class Walk(Operations):
         self.close()
 
     @classmethod
-    def of(cls, roots: Iterable[Any]) -> Self:
+    def of(cls, roots: Iterable[Any], with_installed: bool = False) -> Self:
         """The finished walk of roots that may be used in any way."""
         with cls() as walk:
             walk.flow(roots).each(walk.passed.add)
+            walk.started = None if with_installed else set()
             walk.settle()
         return walk
 
@@ -97,23 +99,26 @@ class Walk(Operations):
     def _bind_arguments(self, frame: Frame, arguments: Arguments) -> None:
         code = frame.code
         count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
-            code.co_flags & inspect.CO_VARKEYWORDS
-        )
         names = code.co_varnames[:named]
         given = dict(zip(names[:count], arguments.positional, strict=False))
         for name, flow in [*given.items(), *arguments.keywords]:
             flow.each(self._variable_flow(frame, name).add if name in names else self.passed.add)
-        for flow in arguments.positional[count:]:
+        rest, has_star = arguments.positional[count:], code.co_flags & inspect.CO_VARARGS
+        for flow in rest[_MOST_STARRED * bool(has_star) :]:
             flow.each(self.passed.add)
+        if has_star:
+            starred = self._variable_flow(frame, code.co_varnames[named])
+            starred.add(self.token(Rest, *rest[:_MOST_STARRED]))
         given |= arguments.keywords
-        for index, name in enumerate(code.co_varnames[: named + starred]):
-            if name in given and index < named:
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            self._variable_flow(frame, code.co_varnames[named + bool(has_star)]).add(UNKNOWN)
+        for index, name in enumerate(names):
+            if name in given:
                 continue
             variable = self._variable_flow(frame, name)
-            if arguments.is_partial or frame.outer or index >= named:
+            if arguments.is_partial or frame.outer:
                 variable.add(UNKNOWN)
-            if frame.outer is None and index < named:
+            if frame.outer is None:
                 source = links.DEFAULTS if index < count else links.KEYWORD_DEFAULTS
                 defaults = self.watch(frame.function, source)
                 if defaults is not None:
@@ -202,6 +207,20 @@ class Walk(Operations):
         self.call_each(callees, arguments, results)
         return results
 
+    def _on_call_with_star(self, frame: Frame, operands: Any, _: None) -> Flow:
+        """The last operand is starred, and any keywords have been passed on."""
+        callees, *first, starred = [self._evaluate(operand, frame) for operand in operands]
+
+        def call_with(rest: Any) -> None:
+            if type(rest) is not Rest:
+                self.passed.add(rest)
+            given = *first, *(rest.flows if type(rest) is Rest else ())
+            self.call_each(callees, Arguments(given, is_partial=True), results)
+
+        results = self.flow()
+        starred.each(call_with)
+        return results
+
     def _see_variables(self, frame: Frame, sees_globals: bool) -> None:
         code = frame.code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -216,7 +235,7 @@ class Walk(Operations):
         for operand in operands:
             self._evaluate(operand, frame).each(self.passed.add)
 
-    _on_sum = _on_pass_on
+    _on_sum = _on_sequence = _on_starred = _on_pass_on
 
     def _on_use(self, frame: Frame, operands: Any, _: None) -> None:
         for operand in operands:

@@ -61,9 +61,9 @@ def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
         captured = [module for module in used.values() if id(module) not in given]
         call = Call(arguments, flatten_captured(arguments, captured), callee.leaves.statics)
         edited = _edited_meanwhile(seen, staged, call)
-        reads.finish(call.modules)
-
         kept = kept_by(staged.jaxpr)
+        reads.finish(call.modules, reachable_from_callbacks(kept.rules).values())
+
         for_later = [*kept.callbacks, *kept.rules, *staged.outcome.graph.statics]
         held = reachable_from_callbacks(for_later)
         guarding = Guarding(reads, call.roots, held.keys())
