@@ -17,7 +17,6 @@ from objmod.core.closures.authors import is_installed_code
 from objmod.core.closures.bytecode import Expression, statements_in
 from objmod.core.closures.flows import UNKNOWN, Arguments, Flow, Inner, Rest
 from objmod.core.closures.links import UNBOUND, Link
-from objmod.core.closures.links import cell_value as cell_value
 from objmod.core.closures.operations import Operations
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
