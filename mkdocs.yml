@@ -22,6 +22,7 @@ nav:
       - inspecting.md
       - debugging.md
       - neural-odes.md
+      - equations.md
       - checkpoints.md
       - sharding.md
       - exporting.md

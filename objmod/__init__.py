@@ -27,7 +27,8 @@ from objmod.core.modules.surgery import freeze, modules, replace, unfreeze
 from objmod.inspecting.capturing import capture, intercept, record
 from objmod.inspecting.summary import summary
 from objmod.lifting.axes import Axes
-from objmod.ode.api import filter_odeint
+from objmod.ode.api import filter_odeint, filter_sdeint
+from objmod.ode.events import Event
 from objmod.ode.failure import SolveStats
 from objmod.sharding import annotate, init_sharded, shard
 from objmod.training.averaging import MovingAverage
@@ -65,6 +66,7 @@ __all__ = [
     "Axes",
     "Buffer",
     "CheckpointError",
+    "Event",
     "Frozen",
     "GraphDef",
     "Kind",
@@ -109,6 +111,7 @@ __all__ = [
     "filter_make_jaxpr",
     "filter_odeint",
     "filter_scan",
+    "filter_sdeint",
     "filter_shard_map",
     "filter_switch",
     "filter_value_and_grad",

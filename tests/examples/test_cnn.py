@@ -14,6 +14,7 @@ def run(folder):
     return accuracy, {path: array.tobytes() for path, array in load_file(checkpoint).items()}
 
 
+@pytest.mark.full_run
 def test_an_interrupted_run_ends_bit_for_bit_like_an_unbroken_one(tmp_path, monkeypatch, capsys):
     accuracy, arrays = run(tmp_path / "unbroken")
     assert accuracy > 0.9

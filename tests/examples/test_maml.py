@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import objmod as om
 from examples import maml
@@ -25,6 +26,7 @@ def plain_meta_loss(params):
     return plain_loss(params, *UNSEEN)
 
 
+@pytest.mark.full_run
 def test_the_gradient_passes_through_the_writes_to_a_clone():
     model = nn.MLP(1, 1, 8, 1, jnp.tanh, key=key())
     gradient = om.filter_grad(lambda model: maml.loss_fn(maml.adapt(model, *SEEN), *UNSEEN))

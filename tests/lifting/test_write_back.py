@@ -87,6 +87,7 @@ def test_the_body_runs_once_and_sees_the_callers_own_objects(run):
     assert box.value[0] is counter
 
 
+@pytest.mark.full_run(but="jit")
 @each(MAIN, "outer")
 @each(MAIN | {"while_loop": ONCE["while_loop"], "jvp": ONCE["jvp"]}, "inner")
 def test_transforms_nest(outer, inner):

@@ -87,6 +87,7 @@ def test_a_name_from_a_later_release_asks_for_an_upgrade():
         om.internal.Later  # noqa: B018
 
 
+@pytest.mark.full_run
 def test_an_old_file_can_be_the_first_import():
     code = f"import objmod.{max(OLD_NAMES, key=lambda x: x.count('.'))}; import objmod.metrics"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -130,6 +130,7 @@ EAGER_CALLS = {
 }
 
 
+@pytest.mark.full_run(but=["scan", "cond"])
 @pytest.mark.leaks_by_itself  # under the leak checker, JAX 0.10 compiles every eager call anew
 @pytest.mark.parametrize("name", EAGER_CALLS)
 def test_a_repeated_eager_call_compiles_nothing(name):

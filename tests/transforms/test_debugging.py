@@ -89,6 +89,7 @@ def test_derivatives_and_their_rules_work_under_disable_jit():
     assert model.calls == 2
 
 
+@pytest.mark.full_run(but=["jit", "scan"])
 @pytest.mark.parametrize("mode", ["first", "warm", "disable_jit"])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_debug_nans_gives_the_line_and_the_path_and_changes_nothing(name, mode):

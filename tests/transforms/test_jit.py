@@ -618,6 +618,7 @@ def test_debug_callbacks_run_on_every_call():
     assert sorted(seen) == [0, 2, 4]
 
 
+@pytest.mark.full_run
 def test_four_threads_trace_and_call_one_function_on_their_own_models():
     barrier = threading.Barrier(4, timeout=120)
     shared = Gain(2)

@@ -45,6 +45,7 @@ def test_the_dry_run_finds_each_size(ensemble):
     }
 
 
+@pytest.mark.full_run
 def test_the_dry_run_builds_from_the_layers_own_key_and_draws_no_mask():
     model = Reader(SIZE, CLASSES, key=key())
     cell = model.patch_cell
@@ -53,6 +54,7 @@ def test_the_dry_run_builds_from_the_layers_own_key_and_draws_no_mask():
     assert_same((cell.linear.layer, cell.dropout), (linear, dropout))
 
 
+@pytest.mark.full_run
 def test_a_replica_equals_the_model_built_alone_and_run_by_python_loops(ensemble):
     models = om.clone(ensemble)
     logits = om.filter_vmap(lambda model: model(IMAGE))(models)

@@ -122,6 +122,7 @@ def test_a_cached_plain_transform_is_never_stale_inside_jit(plain):
     assert om.filter_jit(inner)(f32(3)) == 21
 
 
+@pytest.mark.full_run(but="grad")
 @long_lived
 @each(CACHING, "plain")
 @each(MAIN)
@@ -136,6 +137,7 @@ def test_a_cached_plain_transform_is_never_stale_inside_any_of_ours(run, plain):
     assert run(inner, f32(3)) == 30
 
 
+@pytest.mark.full_run(but="jit")
 @long_lived
 @each(CACHING, "plain")
 @each(MAIN)

@@ -315,6 +315,7 @@ def inspect_arguments(*args, **kwargs):
     return text((args, kwargs)), arrays
 
 
+@pytest.mark.full_run(but="False")
 @pytest.mark.parametrize("by_keyword", [False, True])
 @pytest.mark.parametrize("change", ARGUMENT_CHANGES)
 def test_a_change_of_arguments_after_warm_calls_is_seen(change, by_keyword):
@@ -342,6 +343,7 @@ KEY_CHANGES = {
 }
 
 
+@pytest.mark.full_run(but="1")
 @pytest.mark.parametrize("size", [1, 300])
 @pytest.mark.parametrize("holder", [Box, Moments])
 @pytest.mark.parametrize("change", KEY_CHANGES)
@@ -382,6 +384,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.full_run(but="2")
 @pytest.mark.parametrize("count", [2, 10])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_calls_that_take_turns_never_reach_the_slow_path_again(variant, count):
