@@ -17,6 +17,7 @@ import objmod as om
 NAMESAKES = {
     name: getattr(jax, name, None) or getattr(jax.lax, name, None)
     for name in [x.removeprefix("filter_") for x in om.__all__ if x.startswith("filter_")]
+    if name != "sdeint"  # which has none
 } | {"checkify": checkify.checkify, "odeint": odeint}
 PAIRS = {name: (getattr(om, f"filter_{name}"), theirs) for name, theirs in NAMESAKES.items()} | {
     "defvjp": (om.filter_custom_vjp(abs).defvjp, jax.custom_vjp(abs).defvjp),

@@ -504,7 +504,7 @@ def load(request, install, monkeypatch):
     return as_script if request.param == "script" else lambda text: vars(install("project", text))
 
 
-@pytest.mark.full_run(but=["script", "a helper"s global", "a method"])
+@pytest.mark.full_run(but=["script", "a helper's global", "a method"])
 @pytest.mark.parametrize("name", SEEN)
 def test_a_change_to_what_the_code_reads_is_seen(name, load):
     script, edit = parts_of(SEEN[name])
