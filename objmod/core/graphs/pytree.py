@@ -16,7 +16,6 @@ import jax.tree_util as jtu
 from objmod.core.base.node import (
     MARKS,
     NO_MARKS,
-    NO_SETTINGS,
     Node,
     Settings,
     blank,
@@ -195,7 +194,8 @@ def _unflatten(cls: type[Node], meta: Any, children: Iterable[Any]) -> Node:
     if not statics and array_types.issuperset(map(type, children)):
         fields.update(zip(names, children))  # noqa: B905 (the keyword is slow)
         return module
-    set_settings(module, getattr(names, "settings", NO_SETTINGS))
+    if type(names) is _Names:
+        set_settings(module, names.settings)
     places: set[str] = set()
     remaining_children, remaining_statics = iter(children), iter(statics)
     for name, pattern in zip(names, patterns, strict=True):
