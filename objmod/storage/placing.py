@@ -17,10 +17,14 @@ from objmod.storage.refusals import refusal
 from objmod.storage.sources import Source
 
 
-def loaded(sources: Sequence[Source], target: Any, path: str) -> Any:
-    """What replaces `target`, in memory that nothing else will write to."""
+def loaded(sources: list[Source], target: Any, path: str) -> Any:
+    """What replaces `target`, in memory that nothing else will write to.
+
+    It empties `sources`, so that what `convert` gave is freed before its copy is placed.
+    """
     is_whole = not sources[0].way.block
     value = _whole(sources[0], target, path) if is_whole else _stacked(sources, target, path)
+    sources.clear()
     if isinstance(target, np.ndarray | np.generic):
         return np.asarray(value) if isinstance(target, np.ndarray) else np.asarray(value)[()]
     if not is_key(value) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:

@@ -152,7 +152,7 @@ ROWS = [
     Row("NeuralODE", neural_ode, VECTOR, VECTOR),
 ]
 
-QUICK = {"Embedding", "Conv2d", "BatchNorm"}
+QUICK = {"Conv2d", "BatchNorm"}
 # One layer of each family, for the columns that test the mechanism more than the layer.
 FAMILIES = QUICK | {"Linear", "Dropout", "MaxPool2d", "SpectralNorm", "LoRA", "NeuralODE"}
-FAMILIES |= {"MultiheadAttention", "RNN", "Stack"}
+FAMILIES |= {"Embedding", "MultiheadAttention", "RNN", "Stack"}

@@ -50,6 +50,7 @@ def test_dropout_drops_attention_weights():
     assert set(np.ravel(run(layer.eval(), *inputs))) == {15}
 
 
+@pytest.mark.full_run
 def test_masks_with_two_batch_axes_each_reach_their_own_example():
     layer, x = nn.MultiheadAttention(4, 2, **RANDOM), normal(2, 2, 2, 4)
     options = {"mask": normal(2, 2, 2, 2) > -1, "key_mask": normal(2, 2, 2, seed=1) > -0.5}
@@ -70,6 +71,7 @@ def test_float16_works_and_float64_is_kept_throughout():
         assert_close(run(averaging(), np.ones((1, 1)), values), expected, 1e-13)
 
 
+@pytest.mark.full_run
 def test_rotary_attention_depends_only_on_differences_of_position():
     layer, x, positions = decoder(), normal(5, 8), np.arange(5)
     expected = run(layer, x)
@@ -77,6 +79,7 @@ def test_rotary_attention_depends_only_on_differences_of_position():
     assert not np.allclose(run(layer, x, positions=positions * 2), expected, atol=1e-2)
 
 
+@pytest.mark.full_run
 def test_decoding_with_a_cache_equals_one_causal_call():
     layer, x = decoder(), normal(2, 6, 8)
     real = np.arange(6) >= np.array([[0], [1]])  # the second sequence is padded on the left

@@ -76,7 +76,7 @@ def test_padding_anywhere_in_a_prompt_changes_nothing(window):
         assert_close(ys[row, is_real], once(layer, x[row, is_real], is_causal=True))
 
 
-@pytest.mark.full_run(but="stack")
+@pytest.mark.full_run(but="list")
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_decoder_whose_first_call_is_inside_the_loop(name):
     model, x, memory = BUILDERS[name](), normal(2, 3, WIDTH), normal(2, 5, MEMORY_WIDTH)

@@ -100,6 +100,7 @@ def test_tied_layers_each_get_an_adapter_and_merge_apart():
     assert om.state(model, om.Param) == {}
 
 
+@pytest.mark.full_run
 def test_a_tied_table_attends_and_a_tied_attention_makes_its_cache():
     embedding, attention = nn.Embedding(4, 4, key=KEY), nn.MultiheadAttention(4, 2, key=KEY)
     expected = embedding.attend(normal(4))

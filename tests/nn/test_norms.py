@@ -25,6 +25,7 @@ def test_a_fresh_batch_norm_evaluates_to_its_input():
     assert_close(nn.BatchNorm(1).eval()(np.ones(1)), np.ones(1))
 
 
+@pytest.mark.full_run
 def test_one_batch_norm_mapped_over_examples():
     named = nn.BatchNorm(1, axis_name="batch")
     for mean in 0.2, 0.38:

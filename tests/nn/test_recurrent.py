@@ -31,6 +31,7 @@ def test_a_mask_skips_steps_anywhere_and_combines_with_lengths():
     assert np.ravel(state).tolist() == [3, 3]
 
 
+@pytest.mark.full_run
 def test_nan_in_padding_reaches_neither_outputs_nor_gradients():
     layer = nn.Bidirectional(nn.GRUCell(2, 2, **RANDOM), nn.RNNCell(2, 2, **RANDOM))
 

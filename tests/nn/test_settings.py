@@ -21,6 +21,7 @@ def test_a_number_stays_static_and_an_array_is_a_buffer():
         assert set(run(x).tolist()) - {0} == {1 / (1 - float(rate))}
 
 
+@pytest.mark.full_run
 def test_a_map_sweeps_the_rate():
     rates, x = [0.0, 0.25, 1.0], normal(20)
 

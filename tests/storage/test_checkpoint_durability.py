@@ -8,6 +8,7 @@ import resource
 import signal
 import stat
 import sys
+import threading
 import time
 import tracemalloc
 
@@ -274,3 +275,28 @@ def test_nor_is_running_out_of_memory(path, monkeypatch, error):
     monkeypatch.setattr(safetensors, "safe_open", fail)
     with refused(om.CheckpointError, "ran out of memory"):
         om.load(path, Gain())
+
+
+def test_a_save_holds_one_step_of_a_thread_that_trains_and_donates(path):
+    model, done = Box([np.zeros(4096, np.int32)] * 8), threading.Event()
+
+    @om.filter_jit(donate=True)
+    def step():
+        model.value = [array + 1 for array in model.value]
+
+    def train():
+        while not done.is_set():
+            step()
+
+    step()
+    steps = set()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        training = pool.submit(train)
+        try:
+            while len(steps) < 10 and not training.done():
+                om.save(path, model)
+                (number,) = np.unique([*safetensors.numpy.load_file(path).values()])
+                steps.add(number)
+        finally:
+            done.set()
+    training.result()
