@@ -4,6 +4,7 @@ from objmod.core.base.pickling import publish
 from objmod.nn.activations import PReLU
 from objmod.nn.attention import MultiheadAttention
 from objmod.nn.cache import KeyValueCache
+from objmod.nn.cde import NeuralCDE
 from objmod.nn.cells import GRUCell, LSTMCell, RNNCell
 from objmod.nn.containers import MLP, Identity, Sequential, Stack
 from objmod.nn.convolution import (
@@ -94,6 +95,7 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "MultiheadAttention",
+    "NeuralCDE",
     "NeuralODE",
     "PReLU",
     "RMSNorm",

@@ -57,6 +57,7 @@ def differ(a, b):
 
 def test_every_layer_has_a_row():
     not_layers = {"KeyValueCache", "Lazy", "LoRAParam", "add_lora", "merge_lora", "decoding"}
+    not_layers.add("NeuralCDE")  # it takes three inputs, and has test_cde.py
     assert {row.name for row in ROWS} == set(nn.__all__) - not_layers >= FAMILIES
 
 

@@ -15,6 +15,12 @@ from objmod import nn
 from tests.models import key, plain
 
 ROOT = Path(__file__).parents[2]
+SIZE = 2**19
+DTYPES = [
+    *[f"{sign}int{size}" for sign in ("", "u") for size in (8, 16, 32, 64)],
+    *["bool", "bfloat16", "float16", "float32", "float64", "complex64", "float4_e2m1fn"],
+    *[f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")],
+]
 
 
 class Classifier(om.Module):
@@ -57,6 +63,10 @@ def contents(obj):
         path: (str(x.dtype), x.shape, np.ascontiguousarray(plain(x)).tobytes())
         for path, x in om.state(obj).items()
     }
+
+
+def generation(number):
+    return {name: np.full(SIZE, number, np.int32) for name in "ab"}
 
 
 def parts(path):

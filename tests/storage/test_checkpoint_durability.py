@@ -20,18 +20,12 @@ import safetensors.numpy
 
 import objmod as om
 from tests.models import Box, Gain, refused
-from tests.storage.checkpointed import flip_bit, start_python
-
-SIZE = 2**19
+from tests.storage.checkpointed import SIZE, flip_bit, generation, start_python
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
-
-
-def generation(number):
-    return {name: np.full(SIZE, number, np.int32) for name in "ab"}
 
 
 def generation_in(path):
@@ -44,7 +38,7 @@ def generation_in(path):
 SAVERS = """
 import itertools, os, signal, sys, time
 import objmod as om
-from tests.storage.test_checkpoint_durability import generation
+from tests.storage.checkpointed import generation
 
 def die_before(step):
     calls = itertools.count()

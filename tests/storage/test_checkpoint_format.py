@@ -17,13 +17,7 @@ import safetensors.numpy
 
 import objmod as om
 from tests.models import Box, Gain, Pair, bits, key, plain, refused
-from tests.storage.checkpointed import contents, file_of, flip_bit, parts
-
-DTYPES = [
-    *[f"{sign}int{size}" for sign in ("", "u") for size in (8, 16, 32, 64)],
-    *["bool", "bfloat16", "float16", "float32", "float64", "complex64", "float4_e2m1fn"],
-    *[f"float8_{name}" for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")],
-]
+from tests.storage.checkpointed import DTYPES, contents, file_of, flip_bit, parts
 
 
 @pytest.fixture

@@ -14,8 +14,7 @@ import pytest
 
 import objmod as om
 from tests.models import Box, Gain, Pair, key, refused
-from tests.storage.checkpointed import Classifier, contents, flip_bit
-from tests.storage.test_checkpoint_format import DTYPES
+from tests.storage.checkpointed import DTYPES, Classifier, contents, flip_bit
 
 
 @pytest.fixture
