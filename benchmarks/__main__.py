@@ -7,7 +7,7 @@ import platform
 from importlib.metadata import version
 
 NAMES = (
-    *("dispatch", "eager", "state", "startup", "memory"),
+    *("dispatch", "eager", "state", "startup", "building", "memory"),
     *("checkpoint", "layers", "decoding", "capture", "ode"),
 )
 
