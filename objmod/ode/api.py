@@ -155,7 +155,7 @@ def filter_odeint(
     blank = blank._replace(has_breaks=declared is not None, has_atols=atols is not None)
     if at_break is not None and declared is not None:
         bodies["dose"] = stager.giving_state("dose", at_break)
-    elif at_break is not None and "breaks" not in options.chosen():
+    elif at_break is not None and isinstance(breaks, tuple | None):
         raise BadValueError("at_break is given, but no breaks. Pass their times as breaks=.")
     if isinstance(event, Event):
         blank = blank._replace(direction=int(event.direction), max_events=int(event.max_events))

@@ -8,7 +8,6 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optimistix
 from diffrax import RESULTS
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float
@@ -22,6 +21,7 @@ from objmod.lifting.lift import atomically
 from objmod.lifting.programs import Program
 from objmod.ode import breaks, diffrax_control, options
 from objmod.ode.diffrax_control import AdaptiveGuide, Guide, in_staged_order
+from objmod.ode.diffrax_roots import with_root_finder
 from objmod.ode.equation import Equation
 from objmod.ode.failure import Report, Status
 from objmod.ode.field import Stager
@@ -151,7 +151,7 @@ def default_tolerances(solver: Any, is_double: bool) -> tuple[float, float]:
     """`rtol` and `atol`. The iterations of an implicit solver must converge well within them."""
     if is_double:
         return options.DOUBLE_TOLERANCES
-    return (1e-4, 1e-7) if isinstance(solver, diffrax.AbstractImplicitSolver) else (1e-6, 1e-7)
+    return (1e-5, 1e-7) if isinstance(solver, diffrax.AbstractImplicitSolver) else (1e-6, 1e-7)
 
 
 def _evaluations(solver: Any, attempts: Any) -> Any:
@@ -193,15 +193,14 @@ class ByDiffrax:
     def _options(self, inputs: Inputs, equation: Keyed, order: tuple[int, ...]) -> dict[str, Any]:
         ts, limits = stop_gradient((inputs.ts, inputs.limits))
         found = {"dt0": None, "max_steps": None} | self.given | {"adjoint": self.adjoint}
-        controller, solver = self._controller(inputs), self.solver
+        controller = self._controller(inputs)
         is_adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
         sees_state = not isinstance(self.adjoint, _WITHOUT_STEPS)
         held = Inputs([], ts, limits, inputs.args if sees_state else stop_gradient(inputs.args))
         guide = AdaptiveGuide if is_adaptive else Guide
         one = jnp.ones_like(ts[0])
         found["stepsize_controller"] = guide(controller, held, one, equation, order, sees_state)
-        if not is_adaptive and isinstance(solver, diffrax.AbstractImplicitSolver):
-            solver = _with_root_tolerances(solver, limits.rtol, limits.atol)
+        solver = with_root_finder(self.solver, None if is_adaptive else (limits.rtol, limits.atol))
         if found["dt0"] is not None:  # a length, whichever way the times run
             length = jnp.minimum(jnp.abs(found["dt0"]), limits.hmax).astype(ts.dtype)
             found["dt0"] = direction(ts) * jnp.where(length > 0, length, jnp.inf)
@@ -314,14 +313,6 @@ class ByDiffrax:
         counts = stats["num_accepted_steps"], stats["num_rejected_steps"]
         evaluations = _evaluations(self.solver, stats["num_steps"])
         return Report(status, times[last], reached, *counts, evaluations), last
-
-
-def _with_root_tolerances(solver: Any, rtol: Any, atol: Any) -> Any:
-    """An implicit solver that needs no adaptive controller for its tolerances."""
-    if isinstance(solver.root_finder.rtol, float | int | jax.Array):
-        return solver
-    finder = dataclasses.replace(solver.root_finder, rtol=rtol, atol=atol, norm=optimistix.max_norm)
-    return eqx.tree_at(lambda solver: solver.root_finder, solver, finder)
 
 
 def _inner_ends(system: System, inputs: Inputs) -> Float[Array, " 2"] | None:

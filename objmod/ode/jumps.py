@@ -68,7 +68,8 @@ def _args(system: System, inputs: Inputs) -> list[Any]:
 
 def delay_until(level: Callable[[Time], Any], rate: Any, zero: Time, order: int) -> Time:
     """The delay that keeps `level(delay)` at its value. Each round gains one order."""
-    delay, scale = zero, stop_gradient(1 / rate)
+    # A level whose rate is unknown has NaN for its own derivatives, and need not spoil the others.
+    delay, scale = zero, stop_gradient(1 / jnp.where(jnp.isnan(rate), 1, rate))
     for _ in range(order):
         found = level(delay)
         delay -= ((found - stop_gradient(found)) * scale).astype(zero.dtype)

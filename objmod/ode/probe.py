@@ -5,8 +5,8 @@ The error of `y` says nothing of the directions that `y` does not take. From `y 
 is also differentiated along one fixed direction, the *probe*, for two more checks on each step.
 
 The second check costs as much as the step, so it is made only where `y` may show nothing of what a
-weight scales: where a part of `y` rests, a weight is near zero, or the field has inputs that it
-computes from the time.
+weight scales: where a part of `y` rests, a weight is near zero, or the field computes a continuous
+input from the time.
 """
 
 import functools

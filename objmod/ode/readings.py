@@ -46,6 +46,13 @@ def _read_lookup(knots: Array, x: Array, index: Array) -> Reading:
     return Reading(level, 2 * index - (below == x) + (above == x), index, index)
 
 
+def _lead(values: Array, axis: int) -> Array:
+    """The gap between the two largest, with a sign that goes by their places, and so can change."""
+    values = jnp.moveaxis(values, axis, -1)
+    pair = jnp.take_along_axis(values, jnp.sort(jax.lax.top_k(stop_gradient(values), 2)[1]), -1)
+    return pair[..., 0] - pair[..., 1]
+
+
 def _read(switch: Switch, inputs: list[Any], results: list[Any]) -> Reading:
     name, result = switch.name, jnp.asarray(results[0])
     x, *others = (jnp.asarray(value) for value in inputs)
@@ -68,6 +75,8 @@ def _read(switch: Switch, inputs: list[Any], results: list[Any]) -> Reading:
         return Reading(x / others[0], [quotient, result == 0, result < 0], quotient, result)
     if name == "searchsorted" and len(others) == 1 and x.shape[:-1] in ((), result.shape):
         return _read_lookup(x, others[0], result)
+    if name in ("argmax", "argmin") and x.shape[switch.axis] != 1:
+        return Reading(_lead(x if name == "argmax" else -x, switch.axis), result, result, result)
     # It is plain where any other lookup flips, but not how that place moves.
     indices = [index for index in results if not jnp.issubdtype(index.dtype, jnp.inexact)]
     cause = sum(jnp.sum(x) for x in (x, *others) if jnp.issubdtype(x.dtype, jnp.floating))
@@ -90,7 +99,7 @@ def _hold(switch: Switch, run: Callable[..., Any], inputs: list[Any], hint: Any)
         held = jnp.where(earlier.side, inputs[0], -inputs[0])
     elif switch.name in ("max", "min"):
         held = jnp.where(earlier.side == (switch.name == "max"), *inputs)
-    elif jnp.shape(result) != is_held.shape:  # a loop, whose level is not known either
+    elif jnp.shape(result) != is_held.shape:  # such as a sort, whose level is not known either
         return [result, *others], None
     return [jnp.where(is_held, held, result), *others], None
 

@@ -49,6 +49,7 @@ class Switch:
     reads_switch: bool  # if so, it may flip only because an earlier switch did
     is_of_layer: bool
     is_plain: bool  # whether its values are few, and whole on each device
+    axis: int = 0  # along which `argmax` or `argmin` looks
     is_turn: bool = False
     is_read: bool = False  # of a turn: whether a switch reads its value
     is_activation: bool = False  # a comparison that only chooses as in `where(x > 0, x, ...)`
@@ -78,6 +79,7 @@ class _Fact:
     sources: frozenset[int] = frozenset()
     is_offset: bool = False  # made from the time less many times, so each value is an edge
     is_feature: bool = False  # made from the time by many weights
+    is_computed: bool = False  # made from the time, and not just the time itself
     switches: frozenset[Switch] = dataclasses.field(default=frozenset(), compare=False)
     turns: frozenset[Switch] = dataclasses.field(default=frozenset(), compare=False)
     # Of a comparison's result: its switch, and the facts about what it compared.
@@ -116,6 +118,12 @@ class _Finder:
     def __init__(self) -> None:
         self.computes_with_time = False
 
+    def note_uses(self, facts: Sequence[_Fact]) -> None:
+        """Those are about values that meet the state, or that are slopes."""
+        self.computes_with_time |= any(
+            x.is_computed and x.varies == Varies.WITH_TIME for x in facts
+        )
+
     def join(self, facts: Sequence[_Fact]) -> _Fact:
         for fact in facts:
             if fact.compared:
@@ -123,12 +131,14 @@ class _Finder:
         varies = max((fact.varies for fact in facts), default=Varies.NEVER)
         switches = frozenset().union(*[fact.switches for fact in facts])
         if varies >= Varies.WITH_STATE:
+            self.note_uses(facts)
             return _Fact(varies, switches=switches)
         return _Fact(
             varies,
             frozenset().union(*[fact.sources for fact in facts]),
             any(fact.is_offset for fact in facts),
             any(fact.is_feature for fact in facts),
+            any(fact.is_computed for fact in facts),
             switches,
             frozenset().union(*[fact.turns for fact in facts]),
         )
@@ -149,7 +159,8 @@ class _Finder:
         if name in _MOVES and len(facts) == 1:
             return facts * count, None
         fact = self._passed_on(name, operation, facts)
-        self.computes_with_time |= fact.varies == Varies.WITH_TIME and name not in _MOVES
+        if fact.varies == Varies.WITH_TIME and name not in _MOVES:
+            fact = dataclasses.replace(fact, is_computed=True)
         pairs = zip(facts, operation.in_types, strict=True)
         moving = [x for x, aval in pairs if x.varies >= Varies.WITH_TIME and _is_real(aval)]
         if not moving or fact.varies == Varies.UNKNOWN:
@@ -159,8 +170,7 @@ class _Finder:
             turn = self._switch(name, operation, fact)
             turn.is_turn = True
             return [dataclasses.replace(fact, turns=fact.turns | {turn})], turn
-        # A loop or a callback that gives an integer is taken for a lookup. A solve's are counts.
-        is_lookup = name in ("while", "pure_callback", "sort", "top_k")
+        is_lookup = name in ("pure_callback", "sort", "top_k")  # if they give an integer
         is_lookup &= fact.varies == Varies.WITH_TIME and any(map(_is_discrete, operation.out_types))
         if name not in _JUMPS | KINKS and not is_lookup:
             return [fact] * count, None
@@ -200,6 +210,7 @@ class _Finder:
             reads_switch=any(not switch.is_kink for switch in fact.switches),
             is_of_layer=fact.is_feature and _size(result) > FEW,
             is_plain=_size(result) <= FEW and not is_sharded,
+            axis=operation.options["axes"][0] if name in ("argmax", "argmin") else 0,
             is_activation=name in COMPARISONS,
         )
 
@@ -223,7 +234,7 @@ class _Finder:
 
 class Switches(NamedTuple):
     plan: Plan  # whose marks are all the field's switches and turns
-    computes_with_time: bool  # whether it makes anything from the time alone
+    computes_with_time: bool  # whether it has an input that is a continuous function of the time
 
 
 def find_switches(field: Any, size: int) -> Switches:
@@ -232,6 +243,7 @@ def find_switches(field: Any, size: int) -> Switches:
     state = [_Fact(Varies.WITH_STATE) for _ in range(size)]
     finder = _Finder()
     slopes, plan = survey(field, [*state, _Fact(Varies.WITH_TIME), *args], finder)
+    finder.note_uses(slopes)
     for switch in finder.join(slopes).switches:
         switch.is_differentiable = True
     return Switches(plan, finder.computes_with_time)

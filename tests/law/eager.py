@@ -198,7 +198,7 @@ class Eager:
         return carry, ys
 
     @_atomic
-    def filter_odeint(self, fn, y0, ts, writes):
+    def filter_odeint(self, fn, y0, ts, writes, at_break=None, event=None, **fixed_steps):
         """By the midpoint rule, which is exact for a slope that is linear in the time."""
         kept = contextlib.nullcontext() if writes == "once" else self.undone()
         with self.streams_of_lane(self.streams(), None), kept, self.traced():
@@ -206,7 +206,17 @@ class Eager:
             slopes = fn(y0, 0.5)
             if writes == "raise" and picture(self.roots)[:2] != before:
                 raise Illegal("a vector field writes")
-        return [[y, y + slope] for y, slope in zip(y0, slopes, strict=True)]
+        end = [y + slope for y, slope in zip(y0, slopes, strict=True)]
+        if jump := at_break or event:  # it adds to the part that the slope does not read
+            end = jump(end, 0)
+        return [*zip(y0, end, strict=True)]
+
+    def filter_sdeint(self, drift, no_diffusion, *args, **options):
+        return self.filter_odeint(drift, *args, **options)
+
+    @staticmethod
+    def Event(condition, reset):
+        return reset
 
     def filter_vmap(self, fn, in_axes, rng):
         return lambda unit, xs: self.in_lanes(fn, unit, xs, rng)

@@ -20,7 +20,7 @@ import objmod as om
 from tests.law.eager import Eager, Illegal, PlainUnit, Replicas
 from tests.law.graphs import UNITS, Unit, build, graph_plans
 from tests.law.programs import DEPTH, programs
-from tests.law.test_programs import (
+from tests.law.running import (
     Boom,
     assert_close,
     assert_same_state,

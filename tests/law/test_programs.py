@@ -5,7 +5,6 @@ Set OBJMOD_PROGRAMS to run more of them.
 
 import collections
 import os
-from types import MethodType, SimpleNamespace
 
 import hypothesis
 import jax
@@ -14,61 +13,21 @@ import numpy as np
 import pytest
 
 import objmod as om
-from tests.law import graphs
-from tests.law.eager import Eager, Illegal, PlainUnit, Replicas, key_number
-from tests.law.graphs import LANES, Unit, build, graph_plans, picture
+from tests.law.eager import Eager, Illegal, PlainUnit, Replicas
+from tests.law.graphs import Unit, build, graph_plans
 from tests.law.programs import programs
+from tests.law.running import (
+    Boom,
+    assert_close,
+    assert_same_state,
+    attempt,
+    load,
+    replicas,
+    stacked,
+)
 
 BATCH = 100
 BATCHES = int(os.environ.get("OBJMOD_PROGRAMS", 200)) // BATCH
-
-
-class Boom(Exception):
-    pass
-
-
-def replicas(cls, plans, depth):
-    return [build(cls, plans, 1 + depth * LANES + lane)[0] for lane in range(LANES)]
-
-
-def stacked(units):
-    graph_defs, states = zip(*map(om.split, units), strict=True)
-    return om.merge(graph_defs[0], jax.tree.map(lambda *arrays: jnp.stack(arrays), *states))
-
-
-def load(program, transforms, units, stacks, spread):
-    namespace = {"om": transforms, "stacks": stacks, "spread": spread, "Boom": Boom}
-    namespace |= {"MethodType": MethodType, "squash": graphs.squash, "weigh": graphs.weigh}
-    namespace["holder"] = SimpleNamespace(**{f"unit{i}": unit for i, unit in enumerate(units)})
-    for i, unit in enumerate(units):
-        namespace |= {f"global{i}": unit, f"method{i}": unit.itself}
-    exec(program.source, namespace)
-    return namespace["make"](*units)
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-9)
-
-
-def assert_same_state(units, stacks, plain_units, plain_stacks):
-    pairs = [(picture(units, key=key_number), plain_units)]
-    for depth, stack in stacks.items():
-        structure, numbers, keys = picture([stack], np.asarray, jax.random.key_data)
-        assert {np.shape(number) for number in numbers} == {(LANES,)}
-        numbers, keys = np.array(numbers), np.array(keys)
-        for lane, replica in enumerate(plain_stacks[depth]):
-            pairs.append(((structure, numbers[:, lane], keys[:, lane, 0].tolist()), [replica]))
-    for (structure, numbers, keys), plain in pairs:
-        expected = picture(plain, key=key_number)
-        assert (structure, keys) == (expected[0], expected[2])
-        assert_close(numbers, expected[1])
-
-
-def attempt(step, unit, x):
-    try:
-        return step(unit, x)
-    except (Boom, Illegal, om.ObjmodError) as error:
-        return error
 
 
 def check(plans, program, is_jit_disabled):

@@ -190,6 +190,16 @@ def test_a_surrogate_gradient_is_not_counted_twice():
     assert_near(jax.jit(jax.value_and_grad(end))(0.3), (0.7, -0.25), 1e-5)
 
 
+@pytest.mark.full_run
+def test_the_nearest_sample_is_looked_up_with_gradients_in_the_times_of_the_samples():
+    def end(times):
+        field = lambda y, t: jnp.array([1.0, 4, 2])[jnp.argmin(abs(t - times))]  # noqa: E731
+        return solve(field, 0.0, [0, 3])[-1]
+
+    found = jax.jit(jax.value_and_grad(end))(jnp.array([0.0, 1, 2]))
+    assert_near(found, (7.5, np.array([-1.5, -0.5, 1])), 1e-5)
+
+
 def test_a_path_of_50_knots_takes_few_evaluations():
     ts = jnp.linspace(0, 1, 50)
     xs = np.cumsum(0.15 * np.random.default_rng(0).normal(size=50), dtype=np.float32)

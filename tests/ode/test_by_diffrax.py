@@ -33,6 +33,17 @@ def test_a_stiff_failure_names_a_solver_that_then_works_with_the_defaults():
 
 
 @pytest.mark.full_run
+def test_an_implicit_solver_takes_few_steps_in_float32_at_any_rate():
+    def run(rate):
+        field = lambda y, t: rate * (jnp.cos(t) - y)  # noqa: E731
+        return om.filter_odeint(field, 0.0, [0, 10], solver=diffrax.Kvaerno5(), stats=True)
+
+    ys, stats = jax.jit(jax.vmap(run))(f32([9e4, 1e5, 1e7]))
+    assert_near(ys[:, -1], np.cos(10), 1e-4)
+    assert stats.steps.max() < 500
+
+
+@pytest.mark.full_run
 def test_the_implicit_adjoint_gives_the_gradient_of_a_steady_state():
     def steady(supply):
         options = {

@@ -29,7 +29,7 @@ def decay_until(y, t, rate, end):
 def test_a_field_that_turns_nan_gives_the_earlier_values_and_a_warning(solver):
     with pytest.warns(om.SolveWarning, match=r"at t = (1|0\.9999\d*):") as caught:
         ys, stats = solve(decay_until, 1.0, [0, 0.5, 5], 1.0, 1.0, stats=True, solver=solver)
-    assert_near(ys, np.array([1, math.exp(-0.5), NAN]), 1e-5)
+    assert_near((ys, stats.t, stats.y), (np.array([1, math.exp(-0.5), NAN]), 1, 1 / math.e), 1e-5)
     assert not stats.ok
     assert [warning.filename for warning in caught] == [solve.__code__.co_filename]
 
@@ -92,13 +92,12 @@ def test_only_the_derivatives_of_unreached_values_are_nan(solver):
         )
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.full_run
-def test_second_derivatives_of_unreached_values_are_nan(outer):
+def test_second_derivatives_of_unreached_values_are_nan():
     def path(rate):
-        return solve(decay_until, 1.0, [0, 0.5, 2], rate, 1.0)
+        return solve(decay, 1.0, [0, 0.5, 200], rate, mxstep=8, hmax=0.5)
 
-    assert_near(jax.jit(outer(jax.jacrev(path)))(0.0), np.array([0, 0.25, NAN]), 1e-5)
+    assert_near(jax.jit(jax.jacrev(jax.jacrev(path)))(0.0), np.array([0, 0.25, NAN]), 1e-5)
 
 
 @pytest.mark.full_run
@@ -153,6 +152,15 @@ def test_compiled_code_raises_when_it_runs_and_changes_nothing():
         jax.block_until_ready(step(model, jnp.array([0.01, 50])))
 
 
+@pytest.mark.full_run
+def test_times_too_coarse_for_the_solve_make_it_fail():
+    def run(ts, rate):
+        return om.filter_odeint(decay, 1e-6, ts, rate, rtol=1e-5, atol=1e-13, stats=True)[1].ok
+
+    assert not jax.jit(run)(np.float32([86400, 86400 + 1 / 64]), 200.0)
+    assert not jax.jit(run)(np.int32([1_700_000_000, 1_700_000_001]), 1.0)
+
+
 def test_a_complex_slope_for_a_real_state_raises():
     with refused(TypeError, "y.x", "complex64", "Make y0 complex"):
         solve(lambda y, t: {"x": 1j * y["x"]}, {"x": 1.0}, [0, 1])
@@ -174,6 +182,11 @@ def test_a_complex_slope_for_a_real_state_raises():
         ({"solver": "rk4"}, "not a Diffrax solver"),
         ({"solver": diffrax.Tsit5(), "saveat": diffrax.SaveAt(t1=True)}, "'saveat'"),
         ({"solver": diffrax.Euler()}, "dt0"),
+        ({"solver": diffrax.Euler(), "dt0": 0}, "dt0 is 0"),
+        ({"solver": diffrax.Euler(), "dt0": 1, "rtol": 1e-3}, "would ignore rtol"),
+        ({"solver": diffrax.SemiImplicitEuler(), "dt0": 1}, "several terms"),
+        ({"solver": diffrax.Tsit5(), "event": om.Event(decay)}, "own solver"),
+        ({"atol": [1e-3, 1e-3]}, "pytree like y0"),
     ],
     ids=str,
 )

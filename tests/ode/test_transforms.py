@@ -187,6 +187,79 @@ def test_checkify_sees_the_checks_in_a_field():
     assert checked(0.5)[0].get().startswith("y is -")
 
 
+@pytest.mark.leaks_by_itself
+@pytest.mark.full_run
+def test_checkifys_automatic_checks_see_inside_a_field():
+    def field(y, t):
+        return jnp.arange(3.0)[t.astype(int)] + jnp.log(y) * 0 - 1
+
+    def run(y0, end):
+        return solve(field, y0, jnp.stack([0, end]))[-1]
+
+    checked = jax.jit(checkify.checkify(run, checkify.automatic_checks))
+    assert checked(3.0, 2.5)[0].get() is None
+    assert "out-of-bounds" in checked(3.0, 3.5)[0].get()
+    assert "primitive: log" in checked(0.5, 2.5)[0].get()
+
+
+@pytest.mark.parametrize("flag", ["jax_custom_vjp3", "jax_remat3"])
+@pytest.mark.leaks_by_itself
+@pytest.mark.full_run
+def test_a_gradient_under_the_defaults_that_jax_has_announced(flag):
+    def end(rate):
+        same = jax.custom_vjp(lambda x: x)
+        same.defvjp(lambda x: (x, None), lambda _, bar: (bar,))
+        field = jax.checkpoint(lambda y, t: -same(rate * y) * (t < 1))
+        return solve(field, 1.0, [0, 2])[-1]
+
+    old = jax.config.values[flag]
+    jax.config.update(flag, True)
+    try:
+        assert_near(jax.grad(end)(1.0), -1 / np.e, 1e-5)
+    finally:
+        jax.config.update(flag, old)
+
+
+def dose_and_event(gain, x):
+    event = om.Event(lambda y, t: t - 0.25, lambda y, t: 2 * y, max_events=2)
+    options = {"breaks": [0.5], "at_break": lambda y, i: y / 2, "event": event}
+    return solve(lambda y, t: gain(x) * y * (t < 1), jnp.ones_like(x), [0, 2], **options)[-1]
+
+
+def fixed_steps(gain, x):
+    field = lambda y, t: gain(x) * y  # noqa: E731
+    return om.filter_odeint(field, jnp.ones_like(x), [0, 1], method="rk4", steps=64)[-1]
+
+
+def no_noise(gain, x):
+    options = {"steps": 1024, "key": key(), "method": "heun"}
+    drift, diffusion = lambda y, t: gain(x) * y, lambda y, t: 0 * y
+    return om.filter_sdeint(drift, diffusion, jnp.ones_like(x), [0, 1], **options)[-1]
+
+
+@pytest.mark.parametrize("run", [dose_and_event, fixed_steps, no_noise])
+@pytest.mark.leaks_by_itself
+@pytest.mark.full_run
+def test_each_kind_of_equation_exports_with_its_gradient_on_each_device(run):
+    def loss(rate, x):
+        mapped = om.filter_shard_map(run, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
+        return mapped(Gain(rate), x).sum()
+
+    mesh = make_mesh(AxisType.Auto, x=2)
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("x")))
+    exported = jax.export.export(jax.jit(jax.value_and_grad(loss)))(-0.5, x)
+    assert_near(exported.call(-0.5, x), (np.exp(-X / 2).sum(), (X * np.exp(-X / 2)).sum()), 1e-5)
+
+
+@pytest.mark.full_run
+def test_a_cde_exports_with_a_symbolic_length():
+    def end(ts, xs):
+        return nn.NeuralCDE(lambda y: y[:, None], "cubic")(jnp.ones(1), ts, xs[:, None])[-1, 0]
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n", constraints=["n >= 3"]), np.float32)
+    assert_near(jax.export.export(jax.jit(end))(shape, shape).call(X, X / 7), np.e, 1e-4)
+
+
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-11), (np.float32, 1e-5)])
 @pytest.mark.full_run
 def test_x64_may_be_on_for_just_one_block_of_a_jitted_function(dtype, tol):
