@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import objmod as om
-from benchmarks import ode_problems
+from benchmarks import ode_kinds, ode_problems
 from benchmarks.ode_problems import Problem, by_diffrax, by_objmod, layers, mlp
 from benchmarks.timing import Job, ratios, report
 
@@ -104,9 +104,11 @@ def picture() -> None:
 
 def main() -> None:
     compare("A flow of 256 lanes", ode_problems.flow(), 0.6)
+    compare("A flow that embeds the time", ode_problems.flow(embeds_time=True), 0.6)
     compare("A batch as one system", ode_problems.one_system(), 1.0)
     compare("8 mapped replicas", ode_problems.replicas(), 1.0)
     print("The solver's growth")
     memory()
     growth()
     picture()
+    ode_kinds.main()

@@ -63,7 +63,7 @@ class Problem(NamedTuple):
     def gradient(self, solve: Solve) -> Any:
         return jax.jit(jax.value_and_grad(functools.partial(self.loss, solve=solve)))
 
-    def error_of(self) -> Callable[[Any], float]:
+    def error_of(self, reference: Any = None) -> Callable[[Any], float]:
         """The relative distance of a gradient, or a solver's, from Diffrax's in float64 at 1e-9."""
 
         def flat(gradient: Any) -> np.ndarray:
@@ -72,17 +72,23 @@ class Problem(NamedTuple):
             return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradient)])
 
         with jax.enable_x64(True):
-            exact = flat(by_diffrax(1e-9))
+            exact = flat(reference or by_diffrax(1e-9))
         return lambda found: float(np.linalg.norm(flat(found) - exact) / np.linalg.norm(exact))
 
 
-def flow(lanes: int = 256, width: int = 64) -> Problem:
-    """A continuous normalizing flow, with one solve and one random probe for each example."""
+def flow(lanes: int = 256, width: int = 64, embeds_time: bool = False) -> Problem:
+    """A continuous normalizing flow, with one solve and one random probe for each example.
+
+    Its network takes the time itself, or with `embeds_time` its sine and cosine.
+    """
 
     def loss(weights: Any, data: Any, solve: Solve) -> Any:
         def log_density(x: Any, probe: Any) -> Any:
             def field(state: Any, t: Any) -> Any:
-                velocity, pull_back = jax.vjp(lambda z: mlp(weights, jnp.append(z, t)), state[0])
+                clock = jnp.stack([jnp.sin(t), jnp.cos(t)]) if embeds_time else t
+                velocity, pull_back = jax.vjp(
+                    lambda z: mlp(weights, jnp.append(z, clock)), state[0]
+                )
                 return velocity, pull_back(probe)[0] @ probe
 
             zs, changes = solve(field, (x, jnp.zeros(())), jnp.array([0.0, 3.0]))
@@ -92,7 +98,7 @@ def flow(lanes: int = 256, width: int = 64) -> Problem:
 
     random = np.random.default_rng(1)
     data = random.normal(size=(lanes, 2)), random.choice([-1.0, 1.0], (lanes, 2))
-    return Problem(layers([3, width, width, 2]), data, loss)
+    return Problem(layers([3 + embeds_time, width, width, 2]), data, loss)
 
 
 def _system_loss(weights: Any, batch: Any, solve: Solve) -> Any:
