@@ -1,6 +1,10 @@
-"""What pyright makes of user code: it must report just the lines marked `# error: rule`."""
+"""What type checkers make of user code.
+
+They must accept the manual's snippets, and pyright must report just the lines marked as errors.
+"""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -8,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-import objmod
+from tests.manual import PAGES, ROOT, blocks_of
+
+pytestmark = pytest.mark.full_run
 
 PRELUDE = """
 from typing import Any, assert_type
@@ -104,6 +110,11 @@ assert_type(graph, om.GraphDef)
 assert_type(params, dict[str, Array])
 om.Optimizer(cell, optax.adam(1e-3)).update(cell, om.filter_grad(loss)(cell, x))
 om.metrics.Collection(loss=om.metrics.Mean()).update(loss=1.0)
+
+stack = nn.Stack(lambda key: Cell(2, key=key), 3, key=om.Rng(0))
+assert_type(stack[0], Cell)
+assert_type(list(nn.Stack.of([cell])), list[Cell])
+assert_type(om.take(om.stack([cell, cell]), jnp.array(0)), Cell)
 """
 
 REJECTED = """
@@ -132,18 +143,62 @@ om.filter_checkpoint(loss)(x, x)  # error: reportArgumentType
 om.filter_custom_vjp(loss)(cell)  # error: reportCallIssue
 om.filter_vmap(loss, rng="fork")  # error: reportArgumentType
 om.state(cell, 3)  # error: reportArgumentType
+_ = nn.Stack.of([cell])[0].linaer  # error: reportAttributeAccessIssue
+nn.Conv2d(1, 1, 3)  # error: reportCallIssue
+cell.linear.weight = 1.0  # error: reportAttributeAccessIssue
 """
 
-SOURCES = {"accepted": PRELUDE + ACCEPTED, "rejected": PRELUDE + REJECTED}
+
+def code_of(page):
+    """The snippets of a page as one file, each on its own lines."""
+    lines = []
+    for block in blocks_of(page):
+        if block.info.split()[:1] == ["python"]:
+            lines += [""] * (block.line - len(lines)) + block.text.splitlines()
+    return "\n".join(lines)
+
+
+MANUAL = {f"page_{page.stem.replace('-', '_')}": code for page in PAGES if (code := code_of(page))}
+SOURCES = {"accepted": PRELUDE + ACCEPTED, "rejected": PRELUDE + REJECTED, **MANUAL}
+# Reading other libraries' code would double mypy's time, and pyright covers their use.
+MYPY_SETTINGS = """
+[mypy]
+follow_imports = silent
+ignore_missing_imports = True
+allow_redefinition = True
+
+[mypy-{}]
+follow_imports = skip
+follow_imports_for_stubs = True
+""".format(
+    ",".join(
+        f"{name}.*"
+        for name in [
+            "blackjax",
+            "diffrax",
+            "optimistix",
+            "optax",
+            "orbax",
+            "rich",
+            "scipy",
+            "treescope",
+            "jax.experimental",
+        ]
+    )
+)
 
 
 @pytest.fixture(scope="module")
-def diagnostics(tmp_path_factory):
+def project(tmp_path_factory):
     project = tmp_path_factory.mktemp("typing")
     for name, source in SOURCES.items():
-        (project / f"{name}.py").write_text(source)
-    settings = {"extraPaths": [str(Path(objmod.__file__).parent.parent)]}
-    (project / "pyrightconfig.json").write_text(json.dumps(settings))
+        (project / f"{name}.py").write_text(source, encoding="utf-8")
+    return project
+
+
+@pytest.fixture(scope="module")
+def diagnostics(project):
+    (project / "pyrightconfig.json").write_text(json.dumps({"extraPaths": [str(ROOT)]}))
     command = [sys.executable, "-m", "pyright", "--outputjson", "--pythonpath", sys.executable]
     done = subprocess.run(command, cwd=project, capture_output=True, text=True)
     assert done.stdout, done.stderr
@@ -158,12 +213,22 @@ def reported(diagnostics, name):
     return [(lines[entry["range"]["start"]["line"]], entry) for entry in found]
 
 
-@pytest.mark.full_run
-def test_right_code_is_accepted_with_its_types_known(diagnostics):
-    assert [(line, entry["message"]) for line, entry in reported(diagnostics, "accepted")] == []
+@pytest.mark.parametrize("name", ["accepted", *MANUAL])
+def test_right_code_is_accepted_with_its_types_known(diagnostics, name):
+    assert [(line, entry["message"]) for line, entry in reported(diagnostics, name)] == []
 
 
-@pytest.mark.full_run
 def test_each_mistake_is_rejected_for_its_own_reason(diagnostics):
     expected = set(re.findall(r"^(.*# error: (\w+))$", REJECTED, re.MULTILINE))
     assert {(line, entry["rule"]) for line, entry in reported(diagnostics, "rejected")} == expected
+
+
+def test_mypy_accepts_the_manual_and_sees_a_mistake(project):
+    (project / "mypy.ini").write_text(MYPY_SETTINGS)
+    (project / "mistake.py").write_text(f"{PRELUDE}\nnn.Stack.of([cell])[0].linaer")
+    command = [sys.executable, "-m", "mypy", "mistake.py", *[f"{name}.py" for name in MANUAL]]
+    environment = os.environ | {"MYPYPATH": str(ROOT), "PYTHONPATH": ""}
+    done = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
+    errors = [line for line in done.stdout.splitlines() if ": error: " in line]
+    assert [line for line in errors if not line.startswith("mistake.py")] == []
+    assert ['"Cell" has no attribute "linaer"' in line for line in errors] == [True], done.stderr
