@@ -83,7 +83,9 @@ def _new_values(link: Link, reads: Reads) -> list[Any]:
     if link.source in _LENGTHS:
         if id(link.holder) not in reads.logs or not isinstance(link.holder, list | deque):
             return []
-        return [*itertools.islice(reversed(link.holder), max(1, link.read() - link.value))]
+        ends = reversed(link.holder), iter(link.holder if isinstance(link.holder, deque) else ())
+        count = max(1, link.read() - link.value)
+        return [item for end in ends for item in itertools.islice(end, count)]
     if not link.source.is_view:
         return [link.read()]
     old, new = set(map(id, link.value)), link.read()
@@ -94,7 +96,10 @@ def _new_values(link: Link, reads: Reads) -> list[Any]:
 
 def _left_by_trace(link: Link, reads: Reads) -> Any:
     """A tracer or a module of the finished trace in the link's new value, or `None`."""
-    pending = _new_values(link, reads)
+    return _left_in(_new_values(link, reads))
+
+
+def _left_in(pending: list[Any]) -> Any:
     seen = set(map(id, pending))
     for value in itertools.islice(pending, _MOST_INSPECTED):
         if issubclass(type(value), jax.core.Tracer) and any_escaped([value]):
@@ -193,8 +198,9 @@ def _put_back(link: Link, reads: Reads) -> None:
     elif source in (links.ENTRY, links.RAW_ENTRY):
         holder.pop(key, None)
     elif source in _LENGTHS:
-        while len(holder) > value or (holder and _left_by_trace(link, reads) is not None):
-            holder.pop()
+        while len(holder) > value or _left_by_trace(link, reads) is not None:
+            is_at_start = isinstance(holder, deque) and _left_in([holder[0]]) is not None
+            del holder[0 if is_at_start else -1]
     elif isinstance(holder, dict):
         keys = reads.keys(holder).value
         for added in holder.keys() - set(keys):

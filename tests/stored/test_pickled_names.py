@@ -24,7 +24,9 @@ from tests.stored.script import script_objects
 
 STABLE = {"objmod", "objmod.nn", "objmod.metrics", "objmod.internal"}
 # Pickles of version 0.2 hold these, beside those of `OLD_NAMES`. Add to the list; never remove.
-INTERNAL = "Binding Group Identity factory_key keyed"
+INTERNAL = """
+    BadIndexError Binding Follower Group Identity MemoryCache Names TokenCache factory_key keyed
+"""
 
 
 def our_modules_in(data):

@@ -89,6 +89,8 @@ LEAKS = {
     r"holder.table['last']": wrapping,
     "holder.log": lambda holder, x: holder.log.append(x),
     "holder.recent": lambda holder, x: holder.recent.append((x,)),
+    "holder.recent was": lambda holder, x: holder.recent.appendleft(x),
+    "holder.ring": lambda holder, x: holder.ring.insert(holder.total % 9, x),
     "holder.table": lambda holder, x: holder.table.update(loss=x),
     "holder.model": lambda holder, x: setattr(holder, "model", Gain(3)),
 }
@@ -100,7 +102,8 @@ LEAKS = {
 def test_leaving_something_of_the_trace_on_a_plain_object_raises(path, run):
     def new_holder():
         recent = collections.deque([0], maxlen=5)
-        return types.SimpleNamespace(total=0, table={"a": 1}, log=[0], recent=recent, model=None)
+        containers = {"table": {"a": 1}, "log": [0], "recent": recent, "ring": [0] * 2000}
+        return types.SimpleNamespace(total=0, model=None, **containers)
 
     holder, counter, leak = new_holder(), Counter(), LEAKS[path]
     with refused(om.MutationError, path, "only once", keeps=counter):
@@ -207,8 +210,8 @@ def test_a_program_is_not_shared_if_a_constant_differs():
     run = types.SimpleNamespace(table=np.zeros(2000, np.float32))
     read = om.filter_jit(lambda i: jnp.asarray(run.table)[i])
     assert read(jnp.int32(0)) == 0
-    run.table = np.ones(2000, np.float32)
-    assert read(jnp.int32(0)) == 1
+    old, run.table = weakref.ref(run.table), np.ones(2000, np.float32)
+    assert read(jnp.int32(0)) == 1 and old() is None
 
 
 def test_donation_spares_an_array_that_a_plain_object_holds_too():

@@ -16,7 +16,7 @@ from tests.transforms.warming import is_slow, twice
 
 PRELUDE = """
 import argparse, collections, contextlib, copy, dataclasses, enum, functools, operator, os, sys
-import threading, types, typing, weakref
+import contextvars, threading, types, typing, weakref
 import equinox as eqx, jax, jax.numpy as jnp, numpy as np, optax
 import objmod as om
 from objmod import nn
@@ -418,6 +418,113 @@ SEEN = {
         def read(): return get().n
         ---
         get().n = 2""",
+    "a config with a long list": """
+        c = {'classes': [0] * 100, **{f'k{n}': 1 for n in range(35)}}
+        def read(): return (lambda k0, **_: k0)(**c)
+        ---
+        c['k0'] = 2""",
+    "an ordered dict's order": """
+        d = collections.OrderedDict(a=1, b=2)
+        def read(): return [*d.values()][0]
+        ---
+        d.move_to_end('a')""",
+    "a dict's view": """
+        d = {'a': 1}; v = d.values()
+        def read(): return sum(v)
+        ---
+        d['b'] = 2""",
+    "a loop's items": """
+        d = [s]
+        def read():
+         for x in d:
+          if x.other: break
+         return x.rate
+        ---
+        s.rate = 2""",
+    "an item that the code adds": """
+        d = []
+        def read():
+         d.append(s)
+         for x in d: n = x.rate
+         d.clear()
+         return n
+        ---
+        s.rate = 2""",
+    "either of two": """
+        t = Holder(rate=1)
+        def read(): return (None or s if t.rate else t).rate
+        ---
+        s.rate = 2""",
+    "a cached dict": """
+        get = functools.lru_cache(lambda: {'n': 1})
+        def read(): return get()['n']
+        ---
+        get()['n'] = 2""",
+    "an enum's value": """
+        E = enum.Enum('E', {'a': [1]})
+        def read(): return E.a.value[0]
+        ---
+        E.a.value[0] = 2""",
+    "a context variable's default": """
+        v = contextvars.ContextVar('v', default=s)
+        def read(): return v.get().rate
+        ---
+        s.rate = 2""",
+    "a schedule's boundaries": """
+        b = [5]; f = optax.join_schedules([lambda _: 1, lambda _: 2], b)
+        def read(): return f(3)
+        ---
+        b[0] = 1""",
+    "a registered function": """
+        f = functools.singledispatch(lambda x: 1)
+        def read(): return f(0)
+        ---
+        f.register(int, lambda x: 2)""",
+    "equal namespaces": """
+        a, b = types.SimpleNamespace(n=1), types.SimpleNamespace(n=1)
+        def read(): return a == b
+        ---
+        a.n = 2""",
+    "a bytearray": """
+        b = bytearray(1)
+        def read(): return b[0]
+        ---
+        b[0] = 2""",
+    "getattr as a value": """
+        s.c = Holder(n=1)
+        def read(): return functools.reduce(getattr, ['c', 'n'], s)
+        ---
+        s.c.n = 2""",
+    "a singleton": """
+        C = type('M', (type,), {'__call__': lambda cls: s})('C', (), {})
+        def read(): return C().rate
+        ---
+        s.rate = 2""",
+    "a class's item": """
+        class C:
+         def __class_getitem__(cls, name): return s.rate
+        def read(): return C['n']
+        ---
+        s.rate = 2""",
+    "a class's property": """
+        class P:
+         def __get__(self, _, cls): return cls.n
+        Holder.n, Holder.p = 1, P()
+        def read(): return Holder.p
+        ---
+        Holder.n = 2""",
+    "the class of functions": """
+        s.f = len
+        def read(): return isinstance(s.f, (types.FunctionType, str))
+        ---
+        s.f = read""",
+    "a list that the code resets": """
+        s.seen = []
+        def read():
+         found, s.seen = len(s.seen), []
+         return found + s.rate
+        ---
+        s.rate = 2""",
     "a module's id": """
         s.m, other = nn.Identity(), nn.Identity(); d = {id(s.m): 1, id(other): 2}
         def read(): return d[id(s.m)]
@@ -479,6 +586,34 @@ UNSEEN = {
         ---
         d['n'] = 7""",
     "a global counter": "n = 0\ndef read():\n global n\n n += 1\n return 1\n---\nn = 7",
+    "an item beside a conditional": """
+        d = {'a': 1, 'n': 0}
+        def f(c, x): return c['a']
+        def read(): return f(d or {}, 1 if s.rate else 2)
+        ---
+        d['n'] += 1""",
+    "an item that a loop passes over": """
+        d = {'a': 1, 'n': 0}
+        def read(): return sum(d[k] for k in ('a', 'a'))
+        ---
+        d['n'] += 1""",
+    "what is in the lists of a loop": """
+        d = [[1], [2]]
+        def read(): return sum([len(x) for x in d])
+        ---
+        d[0][0] = 5""",
+    "a counter by get": """
+        d = {}
+        def read():
+         d['n'] = d.get('n', 0) + 1
+         return 1
+        ---
+        d['n'] = 7""",
+    "a method in a library's decorator": """
+        Holder.get = jax.named_call(lambda self: self.rate)
+        def read(): return s.get()
+        ---
+        s.other = 2""",
     "what a callback reads": """
         Holder.note = lambda self: self.other
         def read(): return jax.debug.callback(s.note) or jax.debug.callback(lambda: s.other) or 1

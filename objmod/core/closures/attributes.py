@@ -69,7 +69,8 @@ class Attributes(Containers, abc.ABC):
         elif issubclass(type(holder), type):
             if not self._from_class(holder, name, None, found) or is_special(name):
                 found.add(UNKNOWN)
-                self.special_methods(holder, name, found)  # those of its metaclass
+                if not self.special_methods(holder, name, found):  # those of its metaclass
+                    self.call_special(holder, "__getattr__", (self.only(name),), found)
         else:
             self.from_instance(holder, name, found)
 
@@ -159,9 +160,9 @@ class Attributes(Containers, abc.ABC):
             self.part(value, parts[0]).each(lambda x: self.bind(x, cls, given, found))
         elif issubclass(kind, classmethod):
             self.part(value, "__func__").each(lambda x: found.add(self.token(Bound, x, cls)))
-        elif owner is None:
+        elif owner is None and is_trusted(kind.__get__):
             found.add(value)
-        elif issubclass(kind, (property, functools.cached_property)):
+        elif is_trusted(kind.__get__) and issubclass(kind, (property, functools.cached_property)):
             self.call_each(self.part(value, parts[0]), Arguments((self.only(owner),)), found)
         elif kind is MemberDescriptorType and not is_token(owner):
             self.read(self.link(owner, links.SLOT, value)).each(found.add)
@@ -170,7 +171,7 @@ class Attributes(Containers, abc.ABC):
         else:
             found.add(UNKNOWN)
             self.passed.add(value)
-            self.passed.add(owner)
+            self.passed.add(cls if owner is None else owner)
 
     def part(self, wrapper: Any, name: str) -> Flow:
         if name == "_target":

@@ -13,6 +13,7 @@ from typing import Any
 
 from objmod.core.base.origins import is_library
 
+# But for absl's flags, which are settings like any other.
 _STATELESS = frozenset(
     [
         "absl",
@@ -39,7 +40,7 @@ def _is_trusted_name(module_name: str) -> bool:
     if package in sys.stdlib_module_names:  # a user's own file may be called `trace` or `code`
         file = getattr(sys.modules.get(package), "__file__", None) or _PYTHONS_FOLDER
         return is_library(package) and (file.startswith(_PYTHONS_FOLDER) or file[-3:] != ".py")
-    return is_library(package) or package in _STATELESS
+    return is_library(package) or (package in _STATELESS and ".flags" not in module_name)
 
 
 def is_trusted_name(module_name: Any) -> bool:

@@ -2,12 +2,13 @@
 
 The instructions are run on a stack of *expressions*, such as "the attribute `lr` of the variable
 `self`". `None` is an expression about which nothing is known. A value that is handed to anything
-not modelled here is *passed on*. So is all of the stack at a jump or an unfamiliar instruction,
-which makes such code cost more checks, but never hides a read.
+not modelled here is *passed on*. So is all of the stack at an unfamiliar instruction, which makes
+such code cost more checks, but never hides a read.
 """
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -24,7 +25,7 @@ class Expression(NamedTuple):
 
 _NULL = Expression("null")  # what Python pushes beside a function that is not a method
 _VERSION = sys.version_info[:2]
-_PLACES = "variable", "global", "attribute", "item"
+_PLACES = "variable", "global", "attribute", "item", "call"
 _IGNORED = {
     *("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN"),
     *("MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST", "DELETE_NAME"),
@@ -32,11 +33,11 @@ _IGNORED = {
 # These take some values that they do not give back, and push this many new ones.
 _PUSHES = {
     **dict.fromkeys(["BUILD_SET", "BUILD_MAP", "BUILD_SLICE"], 1),
-    **dict.fromkeys(["BUILD_CONST_KEY_MAP", "BUILD_STRING", "BINARY_SLICE", "COMPARE_OP"], 1),
-    **dict.fromkeys(["UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "GET_ITER"], 1),
+    **dict.fromkeys(["BUILD_CONST_KEY_MAP", "BUILD_STRING", "BINARY_SLICE", "YIELD_VALUE"], 1),
+    **dict.fromkeys(["UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT"], 1),
     **dict.fromkeys(["LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "LOAD_LOCALS", "LOAD_BUILD_CLASS"], 1),
     **dict.fromkeys(["SET_ADD", "SET_UPDATE", "MAP_ADD"], 0),
-    **dict.fromkeys(["DICT_MERGE", "DICT_UPDATE", "STORE_NAME"], 0),
+    **dict.fromkeys(["DICT_MERGE", "DICT_UPDATE", "STORE_NAME", "END_FOR", "POP_ITER"], 0),
 }
 _handlers: dict[str, Callable[["_Reader", dis.Instruction], None]] = {}
 
@@ -57,6 +58,14 @@ def _constant(value: Any) -> Expression:
     return Expression("constant", (), (type(value), value))  # with its class, since 1 equals True
 
 
+def _reads(value: Expression, place: Expression) -> bool:
+    """Whether `value` is what is in `place`, as `counts.get(name, 0)` is for `counts[name]`."""
+    if value.form == "call" and place.form == "item":
+        container, key = place.operands
+        return value.operands[:2] == (Expression("attribute", (container,), "get"), key)
+    return value == place
+
+
 class _Reader:
     def __init__(self, code: CodeType):
         self.statements: dict[Expression, None] = {}
@@ -64,9 +73,12 @@ class _Reader:
         self._keywords: tuple[str, ...] = ()
         self._constants = code.co_consts
         self._cells = {*code.co_cellvars, *code.co_freevars}
+        self._arriving: dict[int, list[list[Any]]] = {}  # the stacks that jump to each offset
+        self._passed: dict[int, list[Any]] = {}  # the stack at each target that was read already
+        self._is_reachable = True  # from the instruction before
         for step in dis.get_instructions(code):
-            if step.is_jump_target:
-                self._flush()
+            if step.is_jump_target or not self._is_reachable:
+                self._merge(step.offset)
             if handler := _handlers.get(step.opname):
                 handler(self, step)
             elif step.opname in _PUSHES:
@@ -92,6 +104,25 @@ class _Reader:
     def _flush(self) -> None:
         self._pass_on(self._pop(len(self._stack)))
 
+    def _jump(self, offset: int, stack: list[Any]) -> None:
+        if (known := self._passed.get(offset)) is None:
+            self._arriving.setdefault(offset, []).append([*stack])
+        else:  # back to a loop's start, which was read with a stack of its own
+            pairs = itertools.zip_longest(reversed(stack), reversed(known))
+            self._pass_on([value for value, expected in pairs if value != expected])
+
+    def _merge(self, offset: int) -> None:
+        """Where paths meet, each value may be that of any of them."""
+        stacks = self._arriving.pop(offset, []) + [self._stack] * self._is_reachable
+        self._stack, self._is_reachable = [], True
+        for values in itertools.zip_longest(*map(reversed, stacks)):
+            if len(distinct := tuple(dict.fromkeys(values))) == 1 or _NULL in distinct:
+                self._pass_on([*distinct] if len(distinct) > 1 else [])
+                self._stack.insert(0, values[0] if len(distinct) == 1 else None)
+            else:
+                self._stack.insert(0, Expression("either", distinct))
+        self._passed[offset] = [*self._stack]
+
     def _consume(self, step: dis.Instruction, pushed: int) -> None:
         self._pass_on(self._pop(pushed - dis.stack_effect(step.opcode, step.arg)))
         self._stack += [None] * pushed
@@ -99,6 +130,8 @@ class _Reader:
     def _unfamiliar(self, step: dis.Instruction) -> None:
         """If a later Python reads a name in a new way, take it for every kind of name."""
         self._flush()
+        if step.opcode in (*dis.hasjrel, *dis.hasjabs):
+            self._jump(step.argval, [])
         if step.opcode in (*dis.hasname, *dis.haslocal, *dis.hasfree):
             for name in step.argval if type(step.argval) is tuple else [step.argval]:
                 self._push("variable", (), name)
@@ -107,7 +140,7 @@ class _Reader:
             self._flush()
 
     def _assign(self, place: Expression, value: Any) -> None:
-        if value is not None and value.form == "sum" and value.operands[0] == place:
+        if value is not None and value.form == "sum" and _reads(value.operands[0], place):
             self._state("count", place)
             self._pass_on([value.operands[1]])
         else:
@@ -240,7 +273,46 @@ class _Reader:
     )
     def _branch(self, step: dis.Instruction) -> None:
         self._state("use" if "NONE" in step.opname else "test", *self._pop())
-        self._flush()
+        self._jump(step.argval, self._stack)
+
+    @_handles("JUMP_IF_TRUE_OR_POP", "JUMP_IF_FALSE_OR_POP")
+    def _branch_or_pop(self, step: dis.Instruction) -> None:
+        self._state("test", *(top := self._pop()))
+        self._jump(step.argval, self._stack + top)
+
+    @_handles("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+    def _go_to(self, step: dis.Instruction) -> None:
+        self._jump(step.argval, self._stack)
+        self._is_reachable = False
+
+    @_handles("RAISE_VARARGS", "RERAISE")
+    def _raise(self, step: dis.Instruction) -> None:
+        self._consume(step, 0)
+        self._is_reachable = False
+
+    @_handles("GET_ITER")
+    def _start_loop(self, step: dis.Instruction) -> None:
+        """What is looped over stands for its iterator."""
+        if dis.stack_effect(step.opcode, step.arg):
+            self._unfamiliar(step)
+
+    @_handles("FOR_ITER")
+    def _loop(self, step: dis.Instruction) -> None:
+        iterated = self._pop()
+        left = 1 + dis.stack_effect(step.opcode, step.arg, jump=True)
+        self._jump(step.argval, self._stack + [None] * left)
+        self._stack += iterated
+        self._push("element", iterated)
+        self._state("use", self._stack[-1])
+
+    @_handles("UNPACK_SEQUENCE")
+    def _unpack(self, step: dis.Instruction) -> None:
+        self._consume(step, step.arg or 0)
+
+    @_handles("COMPARE_OP")
+    def _compare(self, _: dis.Instruction) -> None:
+        self._state("compare", *self._pop(2))
+        self._stack.append(None)
 
     @_handles("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
     def _format(self, step: dis.Instruction) -> None:
@@ -284,9 +356,9 @@ class _Reader:
         if is_simple and step.opname == "LIST_EXTEND":
             self._push("starred", [*self._pop()[0].operands, added])
         else:
-            self._pass_on([added])
-            self._pass_on(self._pop(step.arg or 0))
-            self._stack += [None] * (step.arg or 0)
+            sequence, *above = self._pop(step.arg or 0)
+            self._pass_on([added, sequence])
+            self._stack += [None, *above]
 
     @_handles("CALL_INTRINSIC_1", "LIST_TO_TUPLE")
     def _convert(self, step: dis.Instruction) -> None:
@@ -320,7 +392,7 @@ class _Reader:
     @_handles("RETURN_VALUE", "RETURN_CONST")
     def _return(self, step: dis.Instruction) -> None:
         self._state("give", _constant(step.argval) if "CONST" in step.opname else self._pop()[0])
-        self._flush()
+        self._is_reachable = False
 
     @_handles("IMPORT_NAME")
     def _import(self, step: dis.Instruction) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from objmod.core.closures import links
 from objmod.core.closures.authors import is_trusted
-from objmod.core.closures.callables import part_names
+from objmod.core.closures.callables import layers_of, part_names
 from objmod.core.closures.crowds import CONSTRUCTORS, SHOWING, Instances
 from objmod.core.closures.flows import (
     ANY_ARGUMENTS,
@@ -148,7 +148,10 @@ class Calls(Passing):
     def _call_method(self, function: Any, owner: Any, arguments: Arguments, results: Flow) -> None:
         if is_trusted(function) and not hasattr(type(function), "_objmod_parts"):
             self.search(function)
-            self._call_builtin(getattr(function, "__name__", ""), owner, arguments, results)
+            if all(map(is_trusted, layers_of(function))):
+                self._call_builtin(getattr(function, "__name__", ""), owner, arguments, results)
+            else:  # a library's decorator around the user's method, which the search has found
+                self.call_unread(owner, arguments, results)
         else:
             self.call(function, arguments.after(self.only(owner)), results)
 
@@ -166,7 +169,7 @@ class Calls(Passing):
                 results.add(None)
             return
         elif is_container(owner) and name in _EDITING:
-            self.edited.add(id(owner))
+            self.edit(owner)
         elif type(owner) is str:
             use = self._deeply_read.add if _FIELD_IN_TEMPLATE.search(owner) else self.show
             for flow in arguments.flows:
@@ -183,6 +186,9 @@ class Calls(Passing):
             return self._call_library(cls, arguments, results)
         self.call_unread(UNKNOWN, arguments, results)
         self.join_instances(cls)
+        if not is_trusted(type(cls).__call__):  # a metaclass may give any object, as a singleton's
+            self.special_methods(cls, "__call__", methods := self.flow())
+            self.call_each(methods, arguments._replace(is_partial=True), results)
         for name in CONSTRUCTORS:
             self.member_attribute(Instances(cls, self.token(Fresh, cls)), name, self.passed)
         for field in getattr(cls, "__dataclass_fields__", {}).values():

@@ -13,6 +13,7 @@ from objmod.core.closures.flows import MODULE, UNKNOWN, Flow, Network
 from objmod.core.closures.links import CONTAINERS, UNBOUND, Link, Source, is_data
 from objmod.core.closures.values import (
     is_constant,
+    is_container,
     is_key,
 )
 
@@ -77,13 +78,19 @@ class Containers(Network):
                 self.log_to(link.value)
             return
         self.read(link).add(UNKNOWN)
-        if is_count:
+        # A container may be replaced by one that is alike, so its items must be watched too.
+        if is_count or is_container(link.value):
             self.read(link).each(self.passed.add)
 
     def log_to(self, container: Any) -> None:
         self.logs[id(container)] = self.length(container)
         self.edited.add(id(container))
         self.open(container)
+
+    def edit(self, container: Any) -> None:
+        """The code may assign any item. Unwatched links then show whether it left a tracer."""
+        self.edited.add(id(container))
+        self.views(container)
 
     def open(self, container: Any) -> None:
         """The container may come to hold values that the walk does not know."""
@@ -107,11 +114,14 @@ class Containers(Network):
         return self.link(container, links.ELEMENT, int(key)) if is_indexed else None
 
     def read_entry(self, link: Link) -> Flow:
-        flow = self.read(link)
-        if id(link.holder) in self._open:
+        return self.from_container(link.holder, self.read(link))
+
+    def from_container(self, container: Any, flow: Flow) -> Flow:
+        """`flow` has items of a container, and so gets unknown ones too once that is open."""
+        if id(container) in self._open:
             flow.add(UNKNOWN)
         else:
-            self._entries.setdefault(id(link.holder), []).append(flow)
+            self._entries.setdefault(id(container), []).append(flow)
         return flow
 
     def keys(self, mapping: Any) -> Link:

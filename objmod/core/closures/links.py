@@ -5,13 +5,14 @@ Its *source* says how to read it again. A *route* is a chain of links from a *ro
 any of the user's code.
 """
 
+import array
 import dataclasses
 import functools
 import gc
 import operator
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
@@ -23,6 +24,7 @@ from objmod.core.base.node import Node
 UNBOUND = object()  # the value of a link that leads nowhere, such as an absent attribute
 CONTAINERS = tuple, list, dict, deque, set, frozenset
 MOST_ITEMS = 1000  # a container with more is a *data set*, whose items are not watched
+_LEAST_ROWS = 32  # fewer items need not be alike, so each is judged by itself
 MOST_BYTES = 4096  # of a NumPy array whose values are watched
 
 
@@ -42,7 +44,7 @@ def _slot_value(holder: Any, slot: Any) -> Any:
 
 def builtin_class(container: Any) -> Any:
     """The class to read it through, since a subclass's own methods are the user's code."""
-    return next(cls for cls in CONTAINERS if issubclass(type(container), cls))
+    return next(cls for cls in (OrderedDict, *CONTAINERS) if issubclass(type(container), cls))
 
 
 def _element(sequence: Any, index: int) -> Any:
@@ -55,21 +57,29 @@ def _element(sequence: Any, index: int) -> Any:
 def items_of(container: Any) -> Any:
     """An iterator over the items of a container, or the values of a dict."""
     cls = builtin_class(container)
-    return iter(dict.values(container)) if cls is dict else cls.__iter__(container)
+    return iter(cls.values(container)) if issubclass(cls, dict) else cls.__iter__(container)
 
 
 def is_data(container: Any) -> bool:
-    """Whether a container is too large to look through on each call, going by its first item."""
-    size = 1
-    while issubclass(type(container), CONTAINERS) and size <= MOST_ITEMS:
-        size *= (count := builtin_class(container).__len__(container))
-        if count == 0 or size < 32:  # a few items need not be alike, so each is judged by itself
-            break
-        container = next(items_of(container))
-        if issubclass(type(container), Node):  # modules are never data, however many they are
-            return False
-        size += 1  # so that a container that holds itself ends the loop
-    return size > MOST_ITEMS + 1
+    """Whether a container is too large to look through on each call.
+
+    It is if it has over 1,000 items, or is a table whose rows have that many together.
+    """
+    if not issubclass(type(container), CONTAINERS):
+        return False
+    count = builtin_class(container).__len__(container)
+    if count > MOST_ITEMS:  # but modules are never data, however many they are
+        return not issubclass(type(next(items_of(container))), Node)
+    rows = {list, tuple} if issubclass(type(container), dict) else {list, tuple, dict}
+    is_table = count >= _LEAST_ROWS and rows.issuperset(map(type, items_of(container)))
+    return is_table and sum(map(len, items_of(container))) > MOST_ITEMS
+
+
+def _setting(variable: Any) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return UNBOUND
 
 
 def _proxied(proxy: Any) -> Any:
@@ -88,6 +98,7 @@ HELPERS: dict[str, Any] = {
     "get_referents": gc.get_referents,
     "items_of": items_of,
     "proxied": _proxied,
+    "setting": _setting,
     "slot_value": _slot_value,
     "sys": sys,
 }
@@ -119,7 +130,7 @@ IMPORTED = Source("sys.modules.get({key}, UNBOUND)")
 SLOT = Source("slot_value({holder}, {key})", ".{key.__name__}")
 TARGET = Source("{holder}()")  # of a weak reference
 PROXIED = Source("proxied({holder})")
-SETTING = Source("{holder}.get(UNBOUND)")  # of a context variable
+SETTING = Source("setting({holder})")  # of a context variable
 REFERENTS = Source("(*get_referents({holder}),)", is_view=True)  # what C code holds
 OBJECTS = Source("(*{holder}.flat,)", is_view=True)  # in a NumPy array
 
@@ -139,7 +150,7 @@ LENGTH = Source("len({holder})")
 RAW_LENGTH = Source("builtin_class({holder}).__len__({holder})")
 ITERATED = Source("(*{holder},)", is_view=True)  # the items, or the keys of a dict
 VALUES = Source("(*{holder}.values(),)", is_view=True)
-RAW_KEYS = Source("(*dict.keys({holder}),)", is_view=True)
+RAW_KEYS = Source("(*builtin_class({holder}).keys({holder}),)", is_view=True)
 RAW_ITEMS = Source("(*items_of({holder}),)", is_view=True)
 
 
@@ -155,13 +166,31 @@ def namespace_source(holder: Any) -> Source | None:
     return source if has_one else None
 
 
-def contents(array: Any) -> Any:
-    return array.dtype, array.shape, array.tobytes()
+def contents(buffer: Any) -> Any:
+    values = np.asarray(buffer)
+    return values.dtype, values.shape, values.tobytes()
 
 
 def is_small_array(value: Any) -> bool:
+    """Whether it is a NumPy array, or a buffer of Python's, whose values are watched."""
+    if type(value) in (bytearray, array.array):
+        return np.asarray(value).nbytes <= MOST_BYTES
     is_array = issubclass(type(value), np.ndarray)
     return is_array and value.nbytes <= MOST_BYTES and not value.dtype.hasobject
+
+
+def _is_alike(old: Any, new: Any, depth: int = 4) -> bool:
+    """Whether one will do for the other, as an equal number or another empty list will."""
+    cls = type(old)
+    if old is new or cls is not type(new):
+        return old is new
+    if cls in (list, tuple, dict) and depth and not is_data(old):
+        olds, news = ([*x, *x.values()] if cls is dict else x for x in (old, new))
+        pairs = zip(olds, news, strict=False)
+        return len(old) == len(new) and all(_is_alike(*pair, depth - 1) for pair in pairs)
+    if is_small_array(old):
+        return contents(old) == contents(new)
+    return cls in (int, float, str) and repr(old) == repr(new)
 
 
 class Link:
@@ -187,5 +216,4 @@ class Link:
             return len(old) != len(new) or not all(map(operator.is_, old, new))
         if old is new:
             return self.contents is not None and self.contents != contents(new)
-        is_constant = type(old) is type(new) and type(old) in (int, float, str)
-        return not (is_constant and repr(old) == repr(new))
+        return not _is_alike(old, new)

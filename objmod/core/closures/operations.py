@@ -1,6 +1,7 @@
 """The sixth layer of a walk: what Python's own syntax and builtins read of a value."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
@@ -21,7 +22,7 @@ from objmod.core.closures.flows import (
     is_token,
 )
 from objmod.core.closures.links import CONTAINERS
-from objmod.core.closures.values import has_state, is_container, is_key, is_leaf
+from objmod.core.closures.values import has_state, is_container, is_key, is_leaf, is_record
 
 _CALLBACKS = jax.debug.callback, jax.pure_callback, io_callback
 
@@ -51,7 +52,11 @@ class Operations(Calls):
         return model is not None
 
     def subscript(self, container: Any, key: Any, found: Flow) -> None:
-        if is_token(container) or is_leaf(container) or issubclass(type(container), type):
+        if issubclass(type(container), type):
+            self.attribute(container, "__class_getitem__", methods := self.flow())
+            self.call_each(methods, Arguments((self.only(key),)), found)
+            self.call_special(container, "__getitem__", (self.only(key),), found)
+        elif is_token(container) or is_leaf(container):
             self.call_unread(container, Arguments((self.only(key),)), found)
         elif type(container) in (*CONTAINERS, MappingProxyType):
             self.read_item(container, key, found)
@@ -69,12 +74,28 @@ class Operations(Calls):
             return
         self.edited.add(id(container))
         if (link := self.entry(container, key)) is not None:
-            self.assign_link(link, is_count)
-        elif is_count and not links.is_data(container):
+            return self.assign_link(link, is_count)
+        self.edit(container)
+        if is_count:
             self.open(container)
-            self.views(container)  # unwatched, to find a tracer that is left there
         else:
             self.passed.add(container)
+
+    def iterate(self, iterated: Any, found: Flow) -> None:
+        if type(iterated) not in CONTAINERS or is_leaf(iterated):
+            return self.call_unread(iterated, Arguments(), found)
+        if type(iterated) is dict and not links.is_data(iterated):
+            flows = self.members(self.watch(iterated, links.ITERATED))
+        else:
+            flows = self.everything_in(iterated)
+        for flow in flows:
+            flow.each(found.add)
+        self.from_container(iterated, found)
+
+    def compare(self, value: Any) -> None:
+        self.passed.add(value)
+        if is_record(value):
+            self.data_in(value).each(self.passed.add)
 
     def contain(self, container: Any, key: Any) -> None:
         is_hashed = type(container) in (dict, set, frozenset)
@@ -143,6 +164,18 @@ class Operations(Calls):
         results.add(UNKNOWN)
         for values in given[:1]:
             values.each(self.show)
+
+    @_models(importlib.import_module)
+    def _import(self, function: Any, given: list[Flow], results: Flow) -> None:
+        def find(name: Any) -> None:
+            if type(name) is str:
+                self.read(self.link(function, links.IMPORTED, name)).each(results.add)
+            else:
+                self.passed.add(name)
+
+        results.add(UNKNOWN)
+        for names in given[:1]:
+            names.each(find)
 
     @_models(super)
     def _super(self, _: Any, given: list[Flow], results: Flow) -> None:

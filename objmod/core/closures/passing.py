@@ -1,9 +1,10 @@
 """The fourth layer of a walk: what is watched of a value that the code passes on."""
 
 import enum
+import operator
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, MappingView
 from contextvars import ContextVar
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -30,6 +31,7 @@ from objmod.core.closures.values import has_state, is_leaf
 _STREAMS = Iterator, np.random.Generator, np.random.RandomState
 
 
+_READING_BY_NAME = getattr, hasattr, vars, id, operator.attrgetter, operator.methodcaller
 _WORKER_MODULES = "concurrent", "multiprocessing", "asyncio", "queue"
 _STATEFUL_MODULES = "os", "random", "time", "numpy.random"
 
@@ -44,7 +46,9 @@ class Passing(Crowds):
 
     def _note_workers(self, value: Any) -> None:
         cls = value if issubclass(type(value), type) else type(value)
-        origin = value.__globals__.get("__name__") if cls is FunctionType else cls.__module__
+        origin = (
+            value.__globals__.get("__name__") if type(value) is FunctionType else cls.__module__
+        )
         is_pool = str(origin).partition(".")[0] in _WORKER_MODULES
         self.uses_workers |= is_pool or issubclass(cls, threading.Thread)
 
@@ -69,6 +73,8 @@ class Passing(Crowds):
             if is_large and value.flags.writeable:
                 self.unseen.add(id(value))
             return
+        if any(value is x or cls is x for x in _READING_BY_NAME):
+            self.call(value, ANY_ARGUMENTS, self.passed)
         if is_token(value) or cls is FunctionType or part_names(value):
             self.call(value, ANY_ARGUMENTS, self.passed)
             has_attributes = cls is FunctionType and not is_trusted(value) and vars(value)
@@ -100,6 +106,8 @@ class Passing(Crowds):
                 self.join(self.objects, value)
         elif issubclass(cls, np.ndarray):
             self.passed.add(self.watch(value, links.OBJECTS))
+        elif issubclass(cls, MappingView):
+            self.passed.add(self.watch(value, links.REFERENTS))
         elif issubclass(cls, weakref.ref) or cls is ContextVar:
             source = links.SETTING if cls is ContextVar else links.TARGET
             self.read(self.link(value, source)).each(self.passed.add)
@@ -116,9 +124,9 @@ class Passing(Crowds):
             self.search(value)
         has_librarys_methods = any(is_trusted(x) and "__getitem__" in vars(x) for x in cls.__mro__)
         is_collection = issubclass(cls, Collection) and has_librarys_methods
-        if (is_collection and not issubclass(cls, enum.Enum)) or (
-            has_state(value) and jtu.is_tree_node(cls)
-        ):
+        if issubclass(cls, enum.Enum):
+            self.attribute(value, "_value_", self.passed)
+        elif is_collection or (has_state(value) and jtu.is_tree_node(cls)):
             self.data_in(value).each(self.passed.add)
 
     def search(self, value: Any) -> None:
@@ -134,7 +142,13 @@ class Passing(Crowds):
             holder, link = value, None
             for step in chain:  # a view is a new tuple each time, so follow the walk's own
                 link = self.link(holder, step.source, step.key)
+                if link.source.is_view and link.has_changed():  # as a cache has that was filled
+                    link = self.links[id(holder), step.source, step.key] = Link(
+                        holder, step.source, step.key
+                    )
                 link.is_watched, holder = True, link.value
+                if step.source is links.RAW_ITEMS and not hasattr(type(value), "cache_info"):
+                    self.watch(holder, links.LENGTH)  # as another function may be registered
             assert isinstance(link, Link)
             self.read(link).each(self.passed.add)
 

@@ -5,6 +5,8 @@ The library's own state is not watched. Much of it is caches, which change witho
 
 import enum
 import functools
+import gc
+import itertools
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -18,7 +20,7 @@ from objmod.core.closures import links
 from objmod.core.closures.authors import is_trusted
 from objmod.core.closures.callables import part_names
 from objmod.core.closures.links import CONTAINERS, Link, is_data, namespace_source
-from objmod.core.closures.values import is_jax_array
+from objmod.core.closures.values import is_jax_array, is_record
 
 Chain: TypeAlias = tuple[Link, ...]
 
@@ -63,6 +65,20 @@ def _steps_from(value: Any) -> list[Chain]:
     ]
 
 
+def _is_users_container(found: Any, root: Any, link: Link) -> bool:
+    """Whether it is a cached function's result, or numbers such as a schedule's boundaries."""
+    if type(found) not in (list, dict, set) or link.source in links.NAMESPACES:
+        return False
+    if hasattr(type(root), "cache_info"):
+        held = gc.get_referents(root)
+        is_the_cache = any(
+            a is found and b is root.__wrapped__ for a, b in itertools.pairwise(held)
+        )
+        return not is_the_cache and found is not vars(root) and not is_trusted(root.__wrapped__)
+    is_numbers = bool(found) and {int, float}.issuperset(map(type, links.items_of(found)))
+    return link.source is links.CELL and is_numbers
+
+
 def users_parts(value: Any) -> Iterator[Chain]:
     """The links from `value` to each module, and each function or object of the user's, in it."""
     seen = {id(value)}
@@ -73,7 +89,8 @@ def users_parts(value: Any) -> Iterator[Chain]:
             if id(found) in seen or len(seen) > _MOST_SEARCHED or isinstance(found, type):
                 continue
             seen.add(id(found))
-            if issubclass(type(found), Node) or not is_trusted(found):
+            is_users = issubclass(type(found), Node) or not is_trusted(found) or is_record(found)
+            if is_users or _is_users_container(found, value, step[-1]):
                 yield chain + step
             elif not _is_dead_end(type(found)):
                 pending.append((found, chain + step))

@@ -13,7 +13,7 @@ import numpy as np
 
 from objmod.core.closures.authors import is_trusted
 from objmod.core.closures.flows import is_token
-from objmod.core.closures.links import CONTAINERS, MOST_ITEMS, UNBOUND
+from objmod.core.closures.links import CONTAINERS, MOST_ITEMS, UNBOUND, is_small_array
 
 _CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _MOST_LISTED = 8  # a longer run of constants is compared as one value, which is quicker
@@ -39,7 +39,7 @@ def is_leaf(value: Any) -> bool:
     """Whether it is compared as a whole, and so needs no links."""
     if issubclass(type(value), np.ndarray):
         return not value.dtype.hasobject or value.size > MOST_ITEMS
-    return is_constant(value) or is_jax_array(type(value))
+    return is_constant(value) or is_jax_array(type(value)) or is_small_array(value)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ may find too much, but never too little. It is built in layers: `containers.py`,
 `crowds.py`, `passing.py`, `calls.py`, `operations.py`, and this file, which reads the functions.
 """
 
+import builtins
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from objmod.core.closures.operations import Operations
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_STARRED = 4  # more would let a function that calls itself with `*args` go on for ever
+_BUILTINS = frozenset(vars(builtins))
 _SEEING_VARIABLES = "locals", "vars", "eval", "exec"
 
 
@@ -161,9 +163,13 @@ class Walk(Operations):
 
     def _on_global(self, frame: Frame, _: Any, name: str) -> Flow:
         found = self.read_entry(link := self._global_link(frame, name))
-        if link.value is not UNBOUND or name not in frame.function.__builtins__:
+        if link.value is not UNBOUND:
             return found
-        either = self.flow([frame.function.__builtins__[name]])
+        if name in _BUILTINS:
+            either = self.flow([frame.function.__builtins__.get(name)])
+        else:  # a program may add to the builtins
+            added = self.watch(frame.function, links.PART, "__builtins__")
+            self.read(self.link(added, links.ENTRY, name)).each((either := self.flow()).add)
         found.each(either.add)
         return either
 
@@ -185,6 +191,17 @@ class Walk(Operations):
     def _on_item(self, frame: Frame, operands: Any, _: None) -> Flow:
         found = self.flow()
         self._each(frame, operands, lambda container, key: self.subscript(container, key, found))
+        return found
+
+    def _on_either(self, frame: Frame, operands: Any, _: None) -> Flow:
+        found = self.flow()
+        for operand in operands:
+            self._evaluate(operand, frame).each(found.add)
+        return found
+
+    def _on_element(self, frame: Frame, operands: Any, _: None) -> Flow:
+        found = self.flow()
+        self._each(frame, operands, lambda iterated: self.iterate(iterated, found))
         return found
 
     def _on_function(self, frame: Frame, _: Any, code: CodeType) -> Flow:
@@ -247,6 +264,10 @@ class Walk(Operations):
     def _on_show(self, frame: Frame, operands: Any, _: None) -> None:
         for operand in operands:
             self._evaluate(operand, frame).each(self.show)
+
+    def _on_compare(self, frame: Frame, operands: Any, _: None) -> None:
+        for operand in operands:
+            self._evaluate(operand, frame).each(self.compare)
 
     def _on_test(self, frame: Frame, operands: Any, _: None) -> None:
         self._each(frame, operands, self.measure)

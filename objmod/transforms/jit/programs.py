@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Sequence
@@ -12,7 +13,7 @@ import jax.core
 import numpy as np
 
 from objmod.core.closures.fingerprints import Identity, fingerprint
-from objmod.core.closures.links import contents, is_small_array
+from objmod.core.closures.links import is_small_array
 from objmod.core.jax_internals.callbacks import Kept
 from objmod.core.jax_internals.comparing import inner_constants, jaxpr_fingerprint
 from objmod.core.jax_internals.jaxprs import input_and_output_types, pruned, replay_whole
@@ -49,6 +50,10 @@ def is_input(constant: Any, arrays: Sequence[Any]) -> bool:
     return any(x.sharding.device_set == constant.sharding.device_set for x in placed)
 
 
+def _digest(array: Any) -> Hashable:
+    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
 class Program:
     """A jaxpr with `jax.jit`'s options. `embedded` has each constant, or `None` if it is passed."""
 
@@ -61,8 +66,11 @@ class Program:
         donated: tuple[int, ...],
     ):
         self._jaxpr, self._options, self._donated = jaxpr, options, donated
-        # Copied, since JAX reads a constant again if it compiles for other devices.
-        self._embedded = embedded = [copy.copy(x) if is_small_array(x) else x for x in embedded]
+        # Copied: JAX reads a constant again if it compiles for other devices, and the original may
+        # have been edited by then. Nor must the program keep the original alive.
+        self._embedded = embedded = [
+            copy.deepcopy(x) if isinstance(x, np.ndarray) else x for x in embedded
+        ]
         in_types, out_types = input_and_output_types(jaxpr)
         # JAX makes each typed key among the outputs in Python, where Ctrl-C would lose them all.
         keys = [index for index, aval in enumerate(out_types) if donated and is_key_type(aval)]
@@ -118,7 +126,7 @@ class Program:
     def operations(self) -> Hashable:
         """Made only when there is another program to compare with, to spare a first call."""
         constants = [
-            contents(np.asarray(x)) if is_small_array(x) else Identity(x) for x in self._embedded
+            _digest(x) if isinstance(x, np.ndarray) else Identity(x) for x in self._embedded
         ]
         return jaxpr_fingerprint(self._jaxpr)[0], *constants
 
