@@ -22,11 +22,8 @@ from objmod.core.closures.flows import (
     Token,
     is_token,
 )
-from objmod.core.closures.links import CONTAINERS, UNBOUND, namespace_source
-from objmod.core.closures.values import (
-    has_state,
-    is_leaf,
-)
+from objmod.core.closures.links import CONTAINERS, UNBOUND, Link, namespace_source
+from objmod.core.closures.values import has_state, is_leaf
 
 
 def is_watched_class(cls: type) -> bool:
@@ -118,16 +115,16 @@ class Attributes(Containers, abc.ABC):
         else:
             definition, _ = next(self.definitions(cls, name), (None, None))
         if namespace is not None and not hasattr(type(definition), "__set__"):
-            self.read_entry(link := self.link(namespace, self._entry_source(namespace), name)).each(
-                found.add
-            )
+            link = self._own_attribute(namespace, name)
+            self.read_entry(link).each(found.add)
             if link.value is not UNBOUND:
                 return
         if not self._from_class(cls, name, holder, found):
             self._by_getattr(holder, name, found)
 
-    def _entry_source(self, namespace: Any) -> links.Source:
-        return links.ENTRY if type(namespace) in (dict, MappingProxyType) else links.RAW_ENTRY
+    def _own_attribute(self, namespace: Any, name: str) -> Link:
+        is_plain = type(namespace) in (dict, MappingProxyType)
+        return self.link(namespace, links.ENTRY if is_plain else links.RAW_ENTRY, name)
 
     def _by_getattr(self, holder: Any, name: str, found: Flow) -> None:
         found.add(UNKNOWN)
@@ -153,11 +150,10 @@ class Attributes(Containers, abc.ABC):
         kind, parts = type(value), part_names(value)
         if is_token(value) or not hasattr(kind, "__get__"):
             found.add(value)
-        elif parts == ("_target",) or issubclass(
-            kind, staticmethod
-        ):  # the first: a module's method
-            given = None if issubclass(kind, staticmethod) else owner
-            self.part(value, parts[0]).each(lambda x: self.bind(x, cls, given, found))
+        elif parts == ("_target",):  # a module's method
+            self.part(value, "_target").each(lambda x: self.bind(x, cls, owner, found))
+        elif issubclass(kind, staticmethod):
+            self.part(value, "__func__").each(found.add)
         elif issubclass(kind, classmethod):
             self.part(value, "__func__").each(lambda x: found.add(self.token(Bound, x, cls)))
         elif owner is None and is_trusted(kind.__get__):
@@ -205,7 +201,7 @@ class Attributes(Containers, abc.ABC):
             self.passed.add(holder)
             return
         else:
-            link = self.link(namespace, self._entry_source(namespace), name)
+            link = self._own_attribute(namespace, name)
         if not is_trusted(cls.__setattr__) or issubclass(cls, CONTAINERS):
             self.call_special(holder, "__setattr__", (self.only(name), self.unknown), self.passed)
         self.assign_link(link, is_count)

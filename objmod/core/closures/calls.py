@@ -27,11 +27,7 @@ from objmod.core.closures.flows import (
 )
 from objmod.core.closures.links import UNBOUND
 from objmod.core.closures.passing import Passing
-from objmod.core.closures.values import (
-    has_state,
-    is_container,
-    is_leaf,
-)
+from objmod.core.closures.values import has_state, is_container, is_leaf
 
 _LOGGING = frozenset({"append", "appendleft", "extend", "extendleft", "add"})
 _EDITING = _LOGGING | {
@@ -97,15 +93,10 @@ class Calls(Passing):
             flow.each(self.passed.add)
 
     def _call_library(self, callee: Any, arguments: Arguments, results: Flow) -> None:
-        module = (
-            callee.__module__
-            if isinstance(callee, FunctionType | BuiltinFunctionType | type)
-            else ""
-        )
-        is_reflecting = str(module).partition(".")[0] in _REFLECTING_MODULES
-        if any(x is callee or x is type(callee) for x in _REFLECTING) or (
-            is_reflecting and arguments.is_partial
-        ):
+        is_named = isinstance(callee, FunctionType | BuiltinFunctionType | type)
+        is_reflecting = is_named and str(callee.__module__).partition(".")[0] in _REFLECTING_MODULES
+        reads_any_object = any(x is callee or x is type(callee) for x in _REFLECTING)
+        if reads_any_object or (is_reflecting and arguments.is_partial):
             self._deeply_read.add(UNKNOWN)
         for flow in arguments.flows if is_reflecting else ():
             flow.each(self._deeply_read.add)
@@ -119,12 +110,9 @@ class Calls(Passing):
         self.passed.add(value)
         if value is UNKNOWN or value is MODULE:
             self.reflects_deeply(value, self._deeply_read)
-        elif is_container(value):
-            for flow in self.everything_in(value):
-                flow.each(lambda item: None if item is UNKNOWN else self._deeply_read.add(item))
-        elif has_state(value):
-            state = self.data_in(value)
-            state.each(lambda item: None if item is UNKNOWN else self._deeply_read.add(item))
+        elif is_container(value) or has_state(value):
+            for flow in self.everything_in(value) if is_container(value) else [self.data_in(value)]:
+                flow.each(lambda item: item is UNKNOWN or self._deeply_read.add(item))
 
     def _call_wrapper(self, wrapper: Any, parts: Any, arguments: Arguments, results: Flow) -> None:
         inner = self.part(wrapper, parts[0])
@@ -135,9 +123,10 @@ class Calls(Passing):
             keywords = self.watch(wrapper, links.PART, "keywords")
             self.members(names := self.watch(keywords, links.ITERATED))
             given = [(name, self.read(self.link(keywords, links.ENTRY, name))) for name in names]
-            first = self.members(held := self.watch(wrapper, links.PART, "args"))
+            held = self.watch(wrapper, links.PART, "args")
+            first = [self.unknown] * len(held) if is_leaf(held) else self.members(held)
             arguments = arguments._replace(keywords=(*given, *arguments.keywords))
-            self.call_each(inner, arguments.after(*(first * len(held))[: len(held)]), results)
+            self.call_each(inner, arguments.after(*first), results)
         else:  # a transform of ours hands its static arguments on as they are
             is_transform = parts[0] in ("_fn", "_target", "model")
             self.call_each(inner, arguments if is_transform else ANY_ARGUMENTS, self.passed)

@@ -44,6 +44,12 @@ class Containers(Network):
             filed_as, Link(holder, source, key)
         )
 
+    def fresh_link(self, holder: Any, source: Source, key: Any) -> Link:
+        """Likewise, but a view that is out of date is read again, as that of a filled cache is."""
+        if source.is_view and self.link(holder, source, key).has_changed():
+            del self.links[id(holder), source, key]
+        return self.link(holder, source, key)
+
     def watch(self, holder: Any, source: Source, key: Any = None) -> Any:
         """The link's value."""
         link = self.link(holder, source, key)

@@ -29,8 +29,6 @@ from objmod.core.closures.searching import users_parts
 from objmod.core.closures.values import has_state, is_leaf
 
 _STREAMS = Iterator, np.random.Generator, np.random.RandomState
-
-
 _READING_BY_NAME = getattr, hasattr, vars, id, operator.attrgetter, operator.methodcaller
 _WORKER_MODULES = "concurrent", "multiprocessing", "asyncio", "queue"
 _STATEFUL_MODULES = "os", "random", "time", "numpy.random"
@@ -46,9 +44,7 @@ class Passing(Crowds):
 
     def _note_workers(self, value: Any) -> None:
         cls = value if issubclass(type(value), type) else type(value)
-        origin = (
-            value.__globals__.get("__name__") if type(value) is FunctionType else cls.__module__
-        )
+        origin = value.__module__ if type(value) is FunctionType else cls.__module__
         is_pool = str(origin).partition(".")[0] in _WORKER_MODULES
         self.uses_workers |= is_pool or issubclass(cls, threading.Thread)
 
@@ -141,11 +137,7 @@ class Passing(Crowds):
         for chain in users_parts(value):
             holder, link = value, None
             for step in chain:  # a view is a new tuple each time, so follow the walk's own
-                link = self.link(holder, step.source, step.key)
-                if link.source.is_view and link.has_changed():  # as a cache has that was filled
-                    link = self.links[id(holder), step.source, step.key] = Link(
-                        holder, step.source, step.key
-                    )
+                link = self.fresh_link(holder, step.source, step.key)
                 link.is_watched, holder = True, link.value
                 if step.source is links.RAW_ITEMS and not hasattr(type(value), "cache_info"):
                     self.watch(holder, links.LENGTH)  # as another function may be registered
