@@ -97,6 +97,7 @@ def load(
         raise shortage(f"loading {source}", error) or error from None
     write_arrays(obj, flat, arrays)
     numbers.restore(obj, flat, places, values)
+    numbers.restart_followers(flat, arrays.keys(), values)
     numbers.note_checkpointed(flat)
     return obj
 

@@ -9,11 +9,12 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import inspect
 import numbers
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from types import ModuleType, SimpleNamespace
+from collections.abc import Collection, Iterator, Mapping
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -36,7 +37,9 @@ from objmod.core.trees.tree import (
     open_container,
 )
 from objmod.sharding.placement import is_key
+from objmod.storage import generators
 from objmod.storage.plain import SEQUENCES, is_plain, is_text
+from objmod.training.following import Follower, start_from_file
 from objmod.training.optimizer import Optimizer
 
 # The modules that this process has saved or loaded, by id. To load one again is to go back.
@@ -72,7 +75,9 @@ def numbers_of(obj: Any, flat: Flat) -> Numbers:
             continue
         if isinstance(value, np.ndarray | jax.Array) and value.shape == () and not is_key(value):
             value = value.item()
-        if _is_whole(value):
+        if isinstance(place.module, Follower) and place.field == "_moves" and value:
+            found.state[path] = value  # or else its moments would go to other arrays
+        elif _is_whole(value):
             if not is_text(value):  # a copy, since another thread may go on adding to a list
                 (found.state if place.is_assigned else found.settings)[path] = copy.copy(value)
         elif place.module is None and (is_array(value) or isinstance(value, Node | numbers.Number)):
@@ -156,6 +161,12 @@ def restore(obj: Any, flat: Flat, places: Mapping[str, Place], values: Mapping[s
         _restored(obj, "", values)
 
 
+def restart_followers(flat: Flat, loaded: Collection[int], values: Mapping[str, Any]) -> None:
+    for prefix, module in _modules(flat):
+        if isinstance(module, Follower) and flat.layout.find(join(prefix, "step")) in loaded:
+            start_from_file(module, values.get(join(prefix, "_moves")))
+
+
 def _modules(flat: Flat) -> Iterator[tuple[str, Any]]:
     return ((path, flat.modules[node]) for node, path in flat.layout.module_paths.items())
 
@@ -188,7 +199,7 @@ def _below(
     yield path, tree, is_held or isinstance(tree, list | dict | set | deque)
     if id(tree) not in above and (into_lists or not _is_whole(tree)):
         is_held = is_held or _is_mutable(tree)
-        for key, child in _children(tree):
+        for key, child in _children(tree, with_defaults=into_lists):
             yield from _below(child, join(path, key), into_lists, is_held, (*above, id(tree)))
 
 
@@ -200,49 +211,67 @@ def _is_whole(value: Any) -> bool:
 
 
 def _is_record(value: Any) -> bool:
-    if isinstance(value, Node | enum.Enum | ModuleType | numbers.Number) or is_array(value):
+    if isinstance(value, Node | type | enum.Enum | ModuleType | numbers.Number) or is_array(value):
         return False
     is_bag = dataclasses.is_dataclass(value) or isinstance(
         value, SimpleNamespace | argparse.Namespace
     )
-    is_users = hasattr(value, "__dict__") and not is_installed(type(value).__module__)
-    return (is_bag or is_users) and not callable(value) and open_container(value) is None
+    is_users = not is_installed(type(value).__module__)  # and may be callable, as early stopping is
+    return (is_users or (is_bag and not callable(value))) and open_container(value) is None
 
 
 def _is_mutable(tree: Any) -> bool:
     if params := getattr(type(tree), "__dataclass_params__", None):
         return not params.frozen
-    return isinstance(tree, list | dict | deque | np.random.Generator) or _is_record(tree)
+    is_container = isinstance(tree, list | dict | deque)
+    return is_container or generators.is_generator(tree) or _is_record(tree)
 
 
-def _children(tree: Any) -> list[tuple[Any, Any]]:
-    if callable(tree) or isinstance(tree, eqx.Module):  # whose numbers are all settings
-        return []
-    if isinstance(tree, np.random.Generator):
-        return list(tree.bit_generator.state.items())
+def _children(tree: Any, with_defaults: bool) -> list[tuple[Any, Any]]:
+    """`with_defaults` adds a class's own values, over which the saved object may have assigned."""
+    if isinstance(tree, eqx.Module) or (callable(tree) and not _is_record(tree)):
+        return []  # its numbers are all settings
+    if generators.is_generator(tree):
+        return list(generators.state_of(tree).items())
     if opened := open_container(tree):
-        return list(keyed_children(*opened))
+        children = list(keyed_children(*opened))
+        return children + _static_fields(tree, {key for key, _ in children})
     if isinstance(tree, dict | list | deque):
         return list(tree.items() if isinstance(tree, dict) else enumerate(tree))
     if not _is_record(tree):
         return []
     if dataclasses.is_dataclass(tree):
         return [(x.name, getattr(tree, x.name, None)) for x in dataclasses.fields(tree)]
-    return list(vars(tree).items())
+    inherited = {
+        name: getattr(tree, name) if isinstance(value, MemberDescriptorType) else value
+        for cls in reversed(inspect.getmro(type(tree)))
+        for name, value in vars(cls).items()
+        if not name.startswith("__")
+        if (isinstance(value, MemberDescriptorType) and hasattr(tree, name))
+        or (with_defaults and (value is None or is_number(value)))
+    }
+    return list((inherited | getattr(tree, "__dict__", {})).items())
+
+
+def _static_fields(tree: Any, keys: set[Any]) -> list[tuple[Any, Any]]:
+    """The plain fields of a registered dataclass that are not among its children."""
+    names = [x.name for x in dataclasses.fields(tree)] if dataclasses.is_dataclass(tree) else []
+    others = [name for name in names if name not in keys] if keys.issubset(names) else []
+    return [(name, value) for name in others if is_plain(value := getattr(tree, name, None))]
 
 
 def _restored(tree: Any, path: str, values: Mapping[str, Any], above: tuple[int, ...] = ()) -> Any:
     """`tree` with `values`: itself if it can be edited in place, and otherwise a copy."""
     if path in values and is_plain(tree):
         tree = _refilled(tree, values[path])
-    if isinstance(tree, np.random.Generator):
-        tree.bit_generator.state = _restored(tree.bit_generator.state, path, values)
+    if generators.is_generator(tree):
+        generators.set_state(tree, _restored(generators.state_of(tree), path, values))
         return tree
     if id(tree) in above or isinstance(tree, set | frozenset):
         return tree
     changed = {
         key: new
-        for key, child in _children(tree)
+        for key, child in _children(tree, with_defaults=True)
         if (new := _restored(child, join(path, key), values, (*above, id(tree)))) is not child
     }
     if not changed:
@@ -253,13 +282,18 @@ def _restored(tree: Any, path: str, values: Mapping[str, Any], above: tuple[int,
     elif isinstance(tree, list | deque):
         for key, new in changed.items():
             tree[key] = new
-    elif _is_record(tree) or (_is_mutable(tree) and all(hasattr(tree, x) for x in changed)):
+    elif _is_record(tree) or _has_attributes(tree, changed):
         tree = tree if _is_mutable(tree) else copy.copy(tree)
         for key, new in changed.items():
             object.__setattr__(tree, key, new)
     else:
         return map_children(lambda key, child: changed.get(key, child), tree)
     return tree
+
+
+def _has_attributes(tree: Any, keys: Collection[Any]) -> bool:
+    is_editable = _is_mutable(tree) or dataclasses.is_dataclass(tree)
+    return is_editable and all(type(key) is str and hasattr(tree, key) for key in keys)
 
 
 def _refilled(old: Any, new: Any) -> Any:

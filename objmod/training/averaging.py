@@ -19,7 +19,7 @@ from objmod.core.modules.fields import buffer
 from objmod.core.modules.state import State, clone, update
 from objmod.core.scopes.scope import write_all
 from objmod.core.trees.messages import abridge, describe, nothing_matched
-from objmod.training.following import Follower, moves_of, trail_of
+from objmod.training.following import Follower, follow, moves_of
 from objmod.training.older_files import note_left_out
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class MovingAverage(Follower):
         self.step = jnp.zeros((), jnp.int32)
         self.wrt = wrt
         note_left_out(self, flat, wrt, chosen)
-        trail_of(self).learn(flat, chosen)
+        follow(self, flat, chosen)
 
     if not TYPE_CHECKING:  # with this in sight, type checkers would accept a misspelt field
 
@@ -146,7 +146,7 @@ class MovingAverage(Follower):
                 f"The model has changed since this average was made. New: {abridge(new)}. "
                 f"Gone, moved or reshaped: {abridge(gone)}.\nMake a new om.MovingAverage(model)."
             )
-        trail_of(self).learn(flat, average)
+        follow(self, flat, average)
         return {path: arrays[path] for path in average}
 
 

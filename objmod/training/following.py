@@ -4,18 +4,22 @@ Paths alone cannot tell that layers have changed places, or that an array sat ou
 optimizer has a *trail*: weak references to the model that it was last used with. What the trail
 shows is put in a static field whenever the optimizer is looked at from outside a transform. That
 makes a jitted step trace again, and goes with copies. A copy that is made along with one model that
-fits begins with a trail to it. Any other has none until a step runs its Python.
+fits begins with a trail to it. Any other has none until its first step, and until then knows the
+model's modules by their lineages. A compiled step that is given other modules rechecks them.
 """
 
 import functools
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from objmod.core.base.lineages import lineage_of, named, set_lineage
 from objmod.core.base.node import MARKS, NO_MARKS, Fields, Node, open_fields
 from objmod.core.base.pickling import pickled_as
 from objmod.core.graphs.graph import Flat
 from objmod.core.graphs.layout import ROOT, Layout, Structure, layout_for
+from objmod.core.graphs.rechecks import recheck
 from objmod.core.graphs.running import source_of
 from objmod.core.jax_internals.traces import EAGER
 from objmod.core.modules.fields import field
@@ -23,7 +27,7 @@ from objmod.core.modules.module import Module
 from objmod.core.scopes import shifts
 from objmod.core.scopes.scope import catch_up, freeze_listeners, look_after
 from objmod.core.scopes.shifts import Moves
-from objmod.core.trees.tree import join, leaves_of, leaves_with_paths
+from objmod.core.trees.tree import identical, join, leaves_of, leaves_with_paths
 
 
 class _Place(NamedTuple):
@@ -41,16 +45,26 @@ class Trail:
         self.seen_idle: set[str] = set()  # by a step's Python, even if only inside a transform
         self.is_watched = False
         self.copied_with: Any = None  # a structure, and weak references to its modules
+        self._modules: list[weakref.ref[Node]] = []
         self._roots: list[tuple[str, weakref.ref[Node]]] = []
         self._links: list[tuple[weakref.ref[Node], str, list[int]]] = []
         self._lenders: list[weakref.ref[Node]] = []  # which hold some of the arrays in containers
         self._has_shifted = False
 
-    def learn(self, flat: Flat, paths: Iterable[str]) -> None:
+    def learn(self, layout: Layout, modules: Sequence[Node], paths: Iterable[str]) -> None:
         """Take the arrays of a model to be at home at these paths."""
-        modules = [*map(source_of, flat.modules)]
-        if all(module._objmod_home.trace() is EAGER for module in modules):  # or they soon die
-            self._learn(flat.layout, modules, ROOT, {x: flat.layout.index_of[x] for x in paths})
+        sources = [*map(source_of, modules)]
+        if all(module._objmod_home.trace() is EAGER for module in sources):  # or they soon die
+            self._learn(layout, sources, ROOT, {path: layout.index_of[path] for path in paths})
+
+    def knows(self, modules: Sequence[Node]) -> bool:
+        """Whether it last learned these very modules, in this order."""
+        return bool(self.places) and identical([alive() for alive in self._modules], modules)
+
+    def reaches(self, modules: Sequence[Node]) -> bool:
+        """Whether it leads to any of these modules."""
+        given = {id(source_of(module)) for module in modules}
+        return any(id(alive()) in given for alive, _ in self.places.values())
 
     def find_model(self, paths: Collection[str]) -> None:
         """Learn the one module with these paths, among those that the follower was copied with."""
@@ -68,6 +82,7 @@ class Trail:
         self, layout: Layout, modules: list[Any], root: int, indices: dict[str, int]
     ) -> None:
         alive = {node: weakref.ref(x) for node, x in enumerate(modules) if x is not None}
+        self._modules = [*alive.values()]
         owners = {path: layout.owners[index] for path, index in indices.items()}
         self.places = {p: _Place(alive[n], inner) for p, (n, inner) in owners.items() if n in alive}
         held = {(n, x.partition(".")[0]) for n, x in owners.values() if n in alive and "." in x}
@@ -96,9 +111,9 @@ class Trail:
             if trail is self and (follower := alive()) is not None:
                 _note_moves(follower)  # at once, since a warm call does not look at it
 
-    def moves_in(self, flat: Flat) -> Moves:
-        nodes = flat.layout.module_paths.items()
-        return self._moves({id(source_of(flat.modules[node])): path for node, path in nodes})
+    def moves_in(self, layout: Layout, modules: Sequence[Node]) -> Moves:
+        nodes = layout.module_paths.items()
+        return self._moves({id(source_of(modules[node])): path for node, path in nodes})
 
     def present_moves(self) -> Moves:
         """Likewise for the model as it is outside every transform."""
@@ -210,10 +225,76 @@ freeze_listeners.append(_after_freezing)
 shifts.tie_listeners.append(_after_tying)
 
 
+def follow(follower: Follower, flat: Flat, paths: Iterable[str], minds_moves: bool = True) -> None:
+    """Take the arrays of a model to be at home at these paths."""
+    paths = tuple(paths)
+    _follow(source_of(follower), flat.layout, flat.modules, paths)
+    check = functools.partial(_may_go_on, flat.layout, paths, minds_moves)
+    recheck(check, [follower, *flat.modules])
+
+
+def _follow(follower: Any, layout: Layout, modules: Sequence[Node], paths: Iterable[str]) -> None:
+    trail = trail_of(follower)
+    trail.learn(layout, modules, paths)
+    follower._objmod_watch(follower, trail)
+    # A follower's own lineage is its places, with the lineage of each module in its stead.
+    if places := {
+        path: (named(module), inner)
+        for path, (alive, inner) in trail.places.items()
+        if inner and (module := alive()) is not None and not isinstance(module, Follower)
+    }:
+        set_lineage(follower, places)
+
+
+def _may_go_on(layout: Layout, paths: Sequence[str], minds_moves: bool, given: list[Any]) -> bool:
+    """Do for a cached trace what its Python would. If that is to raise, it must be traced again."""
+    follower, *modules = given
+    if not trail_of(follower).knows(modules):
+        if minds_moves and _moves_among(follower, layout, modules):
+            return False
+        _follow(follower, layout, modules, paths)
+    return True
+
+
 def moves_of(follower: Follower, flat: Flat) -> Moves:
     """Where the arrays of `flat` have gone since the follower last used them."""
+    return _moves_among(follower, flat.layout, flat.modules, follower._moves)
+
+
+def _moves_among(
+    follower: Follower, layout: Layout, modules: Sequence[Node], noted: Any = None
+) -> Moves:
     trail = trail_of(follower)
-    return trail.moves_in(flat) if trail.places else dict(follower._moves or ())
+    if trail.reaches(modules):
+        return trail.moves_in(layout, modules)
+    return dict(() if trail.places else noted or ()) or _moves_by_lineage(
+        source_of(follower), layout, modules
+    )
+
+
+def _moves_by_lineage(follower: Node, layout: Layout, modules: Sequence[Node]) -> Moves:
+    """For a copy of the follower or of the model. Twins in one model cannot be told apart."""
+    prefixes = defaultdict(list)
+    for node, prefix in layout.module_paths.items():
+        if not isinstance(module := source_of(modules[node]), Follower):
+            prefixes[lineage_of(module)].append(prefix)
+    places = lineage_of(follower) or {}
+    before = Counter(name for name, _ in {(x, p.removesuffix(i)) for p, (x, i) in places.items()})
+    found = {
+        path: join(prefixes[name][0], inner)
+        for path, (name, inner) in places.items()
+        if len(prefixes[name]) == before[name] == 1
+    }
+    return {old: new for old, new in found.items() if old != new}
+
+
+def start_from_file(follower: Any, moves: Any) -> None:
+    """Its state was just loaded, and so goes by the file's paths, but for the file's `moves`."""
+    trail = trail_of(follower)
+    if moves or follower._moves or not trail.places:
+        trail.places = {}
+        set_lineage(follower, {})
+        follower._moves = moves
 
 
 def is_passed_over(name: str, flat: Flat) -> bool:

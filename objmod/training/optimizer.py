@@ -15,10 +15,10 @@ from objmod.core.base.node import MARKS, NO_MARKS, Fields
 from objmod.core.base.origins import warn_caller
 from objmod.core.graphs.filters import Filter, warn_of_unused_globs
 from objmod.core.graphs.graph import Flat, survey
-from objmod.core.graphs.running import source_of
 from objmod.core.jax_internals.traces import EAGER, current_trace
 from objmod.core.modules.fields import field, number_as_array
 from objmod.core.modules.state import State
+from objmod.core.modules.untrained import refuse_added_numbers
 from objmod.core.scopes.scope import local, write_all
 from objmod.core.scopes.slots import slot_writes, storable
 from objmod.core.trees.messages import abridge, describe, listing, no_parameters
@@ -31,7 +31,7 @@ from objmod.training.fitting import (
     refuse_reshaped,
     reshaped,
 )
-from objmod.training.following import Follower, moves_of, trail_of
+from objmod.training.following import Follower, follow, moves_of, trail_of
 from objmod.training.gradients import extra_for, gradients_for, is_function
 from objmod.training.groups import Group, check_entries, check_transformation, digest, new_group
 from objmod.training.hyperparameters import Lent, is_setting, settings_in, settle
@@ -84,6 +84,7 @@ class Optimizer(Follower):
     def __init__(self, model: Any, tx: Any, wrt: Filter = Param):
         check_transformation(tx, "om.Optimizer", "model")
         flat = survey(model)
+        refuse_added_numbers(flat)
         params = flat.by_path(trainable(wrt, flat))
         if not params:
             raise no_parameters("om.Optimizer's wrt", wrt, [*flat.by_path(trainable(Param, flat))])
@@ -325,9 +326,9 @@ class Optimizer(Follower):
             )
 
     def _learn(self, flat: Flat, paths: Iterable[str] = ()) -> None:
-        trail = trail_of(self)
-        trail.learn(flat, paths or trained_paths(self))
-        watch_frozen(source_of(self), trail)
+        state = self._checked_state(self._groups)
+        has_moments = any(group.has_moments(state) for group in self._groups)
+        follow(self, flat, paths or trained_paths(self), minds_moves=has_moments)
 
     def _checked_state(self, groups: Sequence[Group]) -> State:
         state = dict(self.state)

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import fractions
 import math
+import random
 
 import equinox as eqx
 import jax
@@ -163,11 +164,65 @@ def test_an_integer_of_any_size_comes_back(path):
     assert om.load(path, [Gain(), 0])[1] == -(2**20_000)
 
 
-def test_a_numpy_generator_goes_on_where_it_was(path):
-    (generator := np.random.default_rng(1)).random()
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.random.default_rng,
+        np.random.RandomState,
+        random.Random,
+        *[
+            lambda seed, bits=bits: np.random.Generator(bits(seed))
+            for bits in (np.random.MT19937, np.random.Philox, np.random.SFC64)
+        ],
+    ],
+)
+def test_a_random_generator_goes_on_where_it_was(make, path):
+    (generator := make(1)).random()
     om.save(path, {"model": Gain(), "shuffle": generator})
-    run = om.load(path, {"model": Gain(), "shuffle": np.random.default_rng(2)})
+    run = om.load(path, {"model": Gain(), "shuffle": make(2)})
     assert run["shuffle"].random() == generator.random()
+
+
+class Called:
+    def __init__(self, waited=0):
+        self.waited = waited
+
+    def __call__(self):
+        self.waited += 1
+
+
+class Slotted:
+    __slots__ = ("unset", "waited")
+
+    def __init__(self, waited=0):
+        self.waited = waited
+
+
+class Defaulted:
+    waited = 0
+
+    def __init__(self, waited=0):
+        if waited:
+            self.waited = waited
+
+
+def with_a_static_field(frozen):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=frozen)
+    class Progress:
+        waited: int = dataclasses.field(default=0, metadata={"static": True})
+        model: Gain = dataclasses.field(default_factory=Gain)
+
+    return Progress
+
+
+@pytest.mark.parametrize(
+    "cls", [Called, Slotted, Defaulted, with_a_static_field(False), with_a_static_field(True)]
+)
+def test_a_count_comes_back_however_its_class_holds_it(cls, path):
+    om.save(path, {"model": Gain(), "stopping": cls(3)})
+    assert om.load(path, {"model": Gain(), "stopping": cls()})["stopping"].waited == 3
+    assert cls().waited == 0
 
 
 def test_a_shared_module_gets_its_numbers_by_any_of_its_paths(path):

@@ -1,8 +1,11 @@
 """An optimizer's moments stay with their arrays when the model is rearranged."""
 
+import copy
 import gc
+import pickle
 import weakref
 
+import cloudpickle
 import optax
 import pytest
 
@@ -102,6 +105,62 @@ def test_a_copy_follows_the_model_that_was_copied_with_it():
     optimizer.add(model, om.Param)
     JITTED(model, optimizer, f32(0))
     assert values(model) == [5, 8, 16]
+
+
+def unpickled(obj):
+    return pickle.loads(cloudpickle.dumps(obj))
+
+
+COPIES = {
+    "pickled together": unpickled,
+    "pickled apart": lambda pair: [*map(unpickled, pair)],
+    "deep copy": copy.deepcopy,
+    "cloned apart": lambda pair: [*map(om.clone, pair)],
+    "only the optimizer": lambda pair: (pair[0], om.clone(pair[1])),
+    "only the model": lambda pair: (om.clone(pair[0]), pair[1]),
+}
+
+
+@pytest.mark.parametrize("call", [step], ids=["eager"])
+@pytest.mark.parametrize("copied", COPIES.values(), ids=COPIES)
+def test_a_copy_sees_a_move_before_its_first_step(copied, call):
+    model, optimizer = copied(trained(Gain, call))
+    model.value.reverse()
+    with refused(om.ObjmodError, "changed places"):
+        call(model, optimizer, f32(0))
+    optimizer.add(model, om.Param)
+    call(model, optimizer, f32(0))
+    assert values(model) == [16, 8]
+
+
+def test_a_clone_of_a_layer_is_not_taken_for_a_move():
+    model, _ = trained(Gain, step)
+    model.value[1] = om.clone(model.value[0])
+    model, optimizer = unpickled((model, om.Optimizer(model, MOMENTUM)))
+    model.value[0] = Gain(1)
+    step(model, optimizer, 1)
+    assert values(model) == [2, 8]
+
+
+def test_a_checkpoint_keeps_a_move_that_add_has_yet_to_follow(tmp_path):
+    model, optimizer = trained(Gain, step)
+    model.value.reverse()
+    om.save(tmp_path / "run", (model, optimizer))
+    model, optimizer = om.load(tmp_path / "run", trained(Gain, step))
+    with refused(om.ObjmodError, "changed places"):
+        step(model, optimizer, 0)
+    optimizer.add(model, om.Param)
+    step(model, optimizer, 0)
+    assert values(model) == [16, 8]
+
+
+def test_going_back_to_a_checkpoint_takes_back_a_move(tmp_path):
+    model, optimizer = trained(Gain, step)
+    om.save(tmp_path / "run", (model, optimizer))
+    model.value.reverse()
+    om.load(tmp_path / "run", (model, optimizer))
+    step(model, optimizer, 0)
+    assert values(model) == [8, 16]
 
 
 @pytest.mark.parametrize(("source", "expected"), [(0, 8), (1, 16)])

@@ -345,3 +345,13 @@ def test_freezing_leaves_a_part_of_the_state_with_the_same_name_running(wrap):
     for _ in range(3):
         optimizer.update(pair, {"right": f32(1)})
     assert (pair.left, pair.right) == (0, -1 - 2 * 1.5 - 3 * 1.75)
+
+
+def test_a_number_put_in_a_list_of_arrays_is_refused():
+    class Gains(om.Module):
+        gains: list[jax.Array]
+
+    model = Gains([jnp.ones(()), jnp.ones(())])
+    model.gains[0] = 0.5
+    with pytest.raises(om.ObjmodError, match=r"gains\.0 .* never be trained"):
+        om.Optimizer(model, optax.sgd(0.1))

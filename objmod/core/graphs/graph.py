@@ -17,6 +17,7 @@ import numpy as np
 
 from objmod.core.base.errors import BadValueError
 from objmod.core.base.kinds import Frozen, Kind
+from objmod.core.base.lineages import hand_on
 from objmod.core.base.node import (
     MARKS,
     Fields,
@@ -173,7 +174,10 @@ class Flat:
 
     def rebuild(self, arrays: Iterable[Any]) -> Any:
         """A new root around `arrays`, with new modules for those that were entered."""
-        return unflatten(self.graph, arrays, self.kept)
+        home = here()
+        copies = [blank(node.cls, home) for node in self.graph.structure.nodes]
+        hand_on(self.modules, copies)
+        return fill_new(self.graph, arrays, self.kept, copies)
 
     def write(self, arrays: Mapping[int, Any]) -> None:
         """Put `arrays`, by index, in the modules that were entered."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from objmod.core.base.lineages import hand_on, lineage_of, set_lineage
 from objmod.core.base.node import Fields, Node, blank, open_fields, set_settings
 from objmod.core.base.pickling import Recipe, migrated, picklable, pickled_as
 from objmod.core.graphs.graph import fill_new, flatten
@@ -14,7 +15,7 @@ from objmod.core.scopes.settings import note_settings
 from objmod.core.scopes.threads import fields_at_once, undonated
 from objmod.core.trees.tree import map_leaves
 
-_SETTINGS = "__settings__"  # stands among a module's fields in a pickle
+_SETTINGS, _LINEAGE = "__settings__", "__lineage__"  # stand among a module's fields in a pickle
 
 # A module has one recipe for as long as a pickler remembers it, so ties hold even between roots
 # that are pickled together.
@@ -41,6 +42,8 @@ def same_module(module: Node, *_: Any) -> Node:
 def fill_modules(root: Node, contents: list[tuple[Node, Fields]]) -> None:
     for module, fields in contents:
         settings = fields.pop(_SETTINGS, None)
+        if lineage := fields.pop(_LINEAGE, None):
+            set_lineage(module, lineage)
         module._objmod_values.update(migrated(type(module), fields))
         if settings is None:
             note_settings(module, module._objmod_values)
@@ -100,7 +103,7 @@ def reduce(root: Node) -> Any:
 
 def _as_recipes(module: Node, fields: Fields) -> Fields:
     recipes = map_leaves(_recipe, open_fields(module, fields))
-    return fields | recipes | {_SETTINGS: module._objmod_settings}
+    return fields | recipes | {_SETTINGS: module._objmod_settings, _LINEAGE: lineage_of(module)}
 
 
 def shallow_copy(module: Node) -> Node:
@@ -114,5 +117,6 @@ def deep_copy(root: Node, memo: dict[int, Any]) -> Node:
     flat = flatten(root, keep=lambda module: id(module) in memo)
     copies = [new_module(type(module)) for module in flat.modules]
     memo.update(zip(map(id, flat.modules), copies, strict=True))
+    hand_on(flat.modules, copies)
     kept = [memo[id(module)] for module in flat.kept]
     return fill_new(flat.graph, map(copy_array, flat.arrays), kept, copies)

@@ -10,7 +10,8 @@ from objmod.core.base.node import Node, label
 from objmod.core.closures.callables import layers_of, part_names
 from objmod.core.closures.fingerprints import is_users_function
 from objmod.core.closures.links import cell_value
-from objmod.core.graphs.graph import flatten_unchecked
+from objmod.core.graphs.graph import Flat, flatten_unchecked
+from objmod.core.scopes.scope import fields_of
 from objmod.core.scopes.settings import is_number
 from objmod.core.trees.messages import describe
 from objmod.core.trees.tree import arrays_of, identical, is_array, leaves_of, leaves_with_paths
@@ -26,6 +27,15 @@ def refuse_numbers(module: Node, name: str, value: Any) -> None:
                 "declare om.field(kind=om.Param).\nTo keep it fixed, annotate it as "
                 f"{type(leaf).__name__} or declare om.buffer()."
             )
+
+
+def refuse_added_numbers(flat: Flat) -> None:
+    """Likewise for a list or dict that was edited in place, which no assignment has checked."""
+    for module in flat.modules:
+        for name, value in fields_of(module).items():
+            rule = module._objmod_rules.get(name)
+            if rule and type(value) in (list, dict) and rule.is_unlike(value):
+                refuse_numbers(module, name, value)
 
 
 def refuse_left_behind(module: Node, name: str, source: Any, copy: Any) -> None:
