@@ -91,7 +91,7 @@ def main(argv=None):
         loss = train_step(model, optimizer, as_series(images[batch], random), labels[batch])
         bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
 
-    xs = as_series(images[held_out], random)
+    xs = jnp.asarray(as_series(images[held_out], random))
     logits = om.filter_jit(model)(xs)
     accuracy = float(jnp.mean(logits[:, -1].argmax(-1) == labels[held_out]))
     print(f"accuracy on {len(xs)} held-out digits, with {MISSING:.0%} missing: {accuracy:.1%}")

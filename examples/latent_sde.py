@@ -54,7 +54,12 @@ class LatentSDE(om.Module):
             return self.prior(z) + 3 * scale * push, 0.5 * jnp.sum((3 * push) ** 2)
 
         zs, divergences = om.filter_sdeint(
-            drift, lambda state, t: (scale, 0.0), (jnp.zeros(1), 0.0), TS, steps=STEPS, key=self.rng
+            drift,
+            lambda state, t: (scale, 0.0),
+            (jnp.zeros(1), jnp.zeros(())),
+            TS,
+            steps=STEPS,
+            key=self.rng,
         )
         return zs[:, 0], divergences[-1]
 
@@ -118,7 +123,7 @@ def main(argv=None):
         loss = train_step(model, optimizer, random.choice(series, BATCH_SIZE))
         bar.set_postfix(loss=f"{loss:.1f}", refresh=False)
 
-    visited = paths.reshape(-1, 1)
+    visited = jnp.reshape(paths, (-1, 1))
     error = float(jnp.sqrt(jnp.mean((model.prior(visited) - true_drift(visited)) ** 2)))
     size, diffusion = float(np.std(true_drift(visited))), float(jnp.exp(model.log_diffusion[0]))
     print(f"the drift's RMS error: {error:.2f} (its size is {size:.2f})")

@@ -116,7 +116,7 @@ def main(argv=None):
     parser.add_argument("--quick", action="store_true", help="train only briefly")
     parser.add_argument("--out", type=Path, default="outputs", help="the folder for the picture")
     args = parser.parse_args(argv)
-    steps = 80 if args.quick else 400
+    steps = 150 if args.quick else 400
 
     def build(key):
         model = Kinetics(key)

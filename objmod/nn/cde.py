@@ -17,6 +17,7 @@ from objmod.ode.failure import are_in_order
 from objmod.ode.options import checked_times
 
 _NOT_OPTIONS = "autonomous", "breaks", "at_break", "event", "hmax", "dt0"
+_MOST_KNOTS = 128  # that get a checkpoint each; a longer tape takes long to search
 
 
 def _filled(
@@ -67,7 +68,8 @@ class NeuralCDE(NeuralODE):
             with its last two axes flattened, as an `MLP` does.
         interpolation: "linear", or "cubic" for the Hermite path whose slope at each sample is that
             of the line from the sample before. So it needs no later sample.
-        **options: Those of `nn.NeuralODE`, but for its events, breaks and lengths of time.
+        **options: Those of `nn.NeuralODE`, but for its events, breaks and lengths of time. Each
+            sample takes a step, so a gradient stores up to 128 states besides its `checkpoints`.
 
     Examples:
         >>> layer = nn.NeuralCDE(lambda y: y[:, None])  # dy = y dX, so y = exp(X)
@@ -76,7 +78,7 @@ class NeuralCDE(NeuralODE):
         1.00 2.72 7.39
     """
 
-    interpolation: Literal["linear", "cubic"]
+    interpolation: Literal["linear", "cubic"] = "linear"
 
     def __init__(
         self,
@@ -133,9 +135,11 @@ class NeuralCDE(NeuralODE):
 
         # The solver's time counts the samples, so it is never too coarse, however close they are.
         places = jnp.arange(count, dtype=times.dtype)
-        breaks = {} if self.method else {"breaks": places}
+        changes: dict[str, Any] = {} if self.method else {"breaks": places}
+        if not (self.method or self.solver) and isinstance(count, int):
+            changes["checkpoints"] = self.checkpoints + min(count, _MOST_KNOTS)
         places = jnp.where(are_in_order(times), places, jnp.nan)
-        ys, counts = self._solve(slope, y0, places, **breaks)
+        ys, counts = self._solve(slope, y0, places, **changes)
         last = jnp.minimum(counts.t.astype(jnp.int32), times.shape[0] - 2)
         share = counts.t - last.astype(times.dtype)
         counts = counts._replace(t=(1 - share) * times[last] + share * times[last + 1])

@@ -153,7 +153,7 @@ class _Jumps:
         for jump, pulled in zip(
             *map(jumps.kinds, (self.system, self.system.pulled())), strict=True
         ):
-            count = jnp.where(self.is_used, self._in_lanes(jump.count, self.inputs), 0)
+            count = jnp.where(self.is_used, self._in_lanes(jump.due, self.inputs), 0)
             self.made.append((jump, pulled, y, count))
             y = self._repeated(jump, y, count)
         return y

@@ -197,7 +197,7 @@ class ByDiffrax:
         is_adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
         sees_state = not isinstance(self.adjoint, _WITHOUT_STEPS)
         held = Inputs([], ts, limits, inputs.args if sees_state else stop_gradient(inputs.args))
-        guide = AdaptiveGuide if is_adaptive else Guide
+        guide: Any = AdaptiveGuide if is_adaptive else Guide
         one = jnp.ones_like(ts[0])
         found["stepsize_controller"] = guide(controller, held, one, equation, order, sees_state)
         solver = with_root_finder(self.solver, None if is_adaptive else (limits.rtol, limits.atol))

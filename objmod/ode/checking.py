@@ -90,4 +90,6 @@ def show_offenders(equation: Equation, inputs: Inputs) -> None:
     leaves, tree = jax.tree.flatten(inputs)
     *y, t = _offenders_p.bind(*map(reusable, leaves), problem=(equation, tree), lanes=0)
     system = System(equation)
-    jax.lax.map(lambda x: replay(equation.field, *system.field_inputs(*x, inputs.args)), (y, t))
+    jax.lax.map(
+        lambda x: replay(equation.field, *system.field_inputs(x[0], x[1], inputs.args)), (y, t)
+    )

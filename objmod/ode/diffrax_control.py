@@ -197,7 +197,7 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
         return accepted, start, target, jumped, _State(inner, recent, wanted, stop), result
 
 
-class AdaptiveGuide(Guide, diffrax.AbstractAdaptiveStepSizeController[Any, Any]):
+class AdaptiveGuide(Guide, diffrax.AbstractAdaptiveStepSizeController[Any, Any]):  # pyright: ignore
     """An implicit solver takes its tolerances from such a controller."""
 
     rtol = property(lambda self: self.controller.rtol)  # pyright: ignore

@@ -102,7 +102,7 @@ def _with_vertices(values: Float[Array, " ends"]) -> Float[Array, " pieces"]:
     bends = (jnp.concatenate([bends[:1], bends]) + jnp.concatenate([bends, bends[-1:]])) / 2
     offsets = -(values[1:] - values[:-1]) / jnp.where(bends == 0, 1, bends)
     offsets = jnp.where((bends != 0) & (abs(offsets) < 0.49), offsets, 0)
-    return (np.arange(_PIECES, dtype=values.dtype) + 0.5 + offsets) / _PIECES
+    return (offsets + 0.5 + np.arange(_PIECES, dtype=values.dtype)) / _PIECES
 
 
 def look(

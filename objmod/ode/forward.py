@@ -80,7 +80,7 @@ def step_between(
 
     def slope(y: State, t: Time) -> State:
         points.append(Point(y, inside(t)))
-        return system.slope(*points[-1], inputs.args)
+        return system.slope(y, points[-1].t, inputs.args)
 
     if first_slope is None:
         first_slope = slope(y, t0)

@@ -33,12 +33,12 @@ class Moment(NamedTuple):
 
 
 class Jump(NamedTuple):
-    """`count(inputs, moment)` of one kind are due.
+    """One kind of jump. `due(inputs, moment)` counts those that are due.
 
     `apply(inputs, y, moment, number)` makes one, and gives `y` and an event's delay.
     """
 
-    count: Callable[..., Int[Array, ""]]
+    due: Callable[..., Int[Array, ""]]
     apply: Callable[..., tuple[State, Time]]
 
 
@@ -211,6 +211,6 @@ def apply_all(system: System, inputs: Inputs, y: State, at: Moment) -> tuple[Sta
     """`y` after all the jumps that are due, and the delay of the event among them."""
     total = jnp.zeros_like(at.t)
     for jump in kinds(system):
-        y, delay = repeated(system, jump, inputs, y, at, jump.count(inputs, at))
+        y, delay = repeated(system, jump, inputs, y, at, jump.due(inputs, at))
         total += delay
     return y, total

@@ -104,7 +104,9 @@ def _by_array(atol: Any, state: Flat) -> State:
     flat = flatten(
         map_leaves(lambda x: np.asarray(x, float) if isinstance(x, numbers.Real) else x, atol)
     )
-    given = dict.fromkeys(y, atol) if is_array(atol) else flat.by_path(range(len(flat.arrays)))
+    given: dict[str, Any] = (
+        dict.fromkeys(y, atol) if is_array(atol) else flat.by_path(range(len(flat.arrays)))
+    )
     for path in y | given:
         shapes = [side[path].shape for side in (given, y) if path in side]
         fits = len(shapes) == 2 and len(shapes[0]) <= len(shapes[1])

@@ -22,8 +22,8 @@ COMPARISONS = {"lt", "le", "gt", "ge", "lt_to", "le_to"}
 KINKS = {"max", "min", "abs", "clamp"}
 ROUNDINGS = {"floor", "ceil", "round", "truncate"}
 _JUMPS = COMPARISONS | ROUNDINGS | {"sign", "rem", "searchsorted", "argmax", "argmin"}
-_SQUARES = {"square", "integer_pow"}
-_TURNS = _SQUARES | {"sin", "cos", "mul"}
+_TURNS = {"square", "integer_pow", "sin", "cos", "mul"}
+_CENTRES = {"square", "integer_pow", "abs"}
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary", "copy"}
 _MOVES |= {"concatenate", "stack", "transpose", "slice", "reshard", "tile"}
 # Up to this many values are taken one by one. More may be the units of a network's layer.
@@ -51,7 +51,7 @@ class Switch:
     is_plain: bool  # whether its values are few, and whole on each device
     axis: int = 0  # along which `argmax` or `argmin` looks
     is_turn: bool = False
-    is_read: bool = False  # of a turn: whether a switch reads its value
+    readers: list["Switch"] = dataclasses.field(default_factory=list)  # of a turn's or kink's value
     is_activation: bool = False  # a comparison that only chooses as in `where(x > 0, x, ...)`
     is_differentiable: bool = False  # whether it acts other than through a user's own rule
 
@@ -62,9 +62,11 @@ class Switch:
     @property
     def makes_breaks(self) -> bool:
         """A layer's activations do not: they are many, and are left to the control of errors."""
-        if self.reads_state or self.is_turn:
-            return self.is_read
-        return not (self.is_of_layer and (self.is_kink or self.is_activation))
+        if self.reads_state:
+            return False
+        if not (self.is_turn or (self.is_of_layer and (self.is_kink or self.is_activation))):
+            return True
+        return any(reader.makes_breaks for reader in self.readers)
 
     @property
     def makes_crossings(self) -> bool:
@@ -189,8 +191,9 @@ class _Finder:
             return fact
         if name in ("eq", "ne", "is_finite", "equals_zero"):  # true or false at single points
             return dataclasses.replace(fact, varies=Varies.IN_STEPS)
-        if name in ("dot_general", "conv_general_dilated", "reduce_sum"):
-            is_feature = fact.is_feature or name != "reduce_sum"
+        is_long_sum = name == "reduce_sum" and _size(operation.in_types[0]) > FEW
+        if is_long_sum or name in ("dot_general", "conv_general_dilated"):
+            is_feature = fact.is_feature or not is_long_sum
             return dataclasses.replace(fact, is_feature=is_feature, turns=frozenset())
         pairs = zip(facts, operation.in_types, strict=True)
         meets_many = any(x.varies < Varies.WITH_TIME and _size(aval) > FEW for x, aval in pairs)
@@ -218,11 +221,14 @@ class _Finder:
         self, name: str, operation: Operation, facts: list[_Fact], fact: _Fact
     ) -> tuple[list[_Fact], Switch]:
         switch = self._switch(name, operation, fact)
-        for turn in fact.turns:  # a layer's bumps are found by their centres
-            turn.is_read |= not switch.is_of_layer or turn.name in _SQUARES
+        # Many bumps, such as `relu(1 - abs(x))`, are no layer's units: a step could miss one.
+        switch.is_of_layer &= not any(turn.name in _CENTRES for turn in fact.turns)
+        for turn in fact.turns:
+            turn.readers.append(switch)
         fact = dataclasses.replace(fact, switches=fact.switches | {switch})
         if switch.is_kink:
-            return [fact], switch
+            turns = fact.turns | {switch} if switch.is_of_layer else fact.turns
+            return [dataclasses.replace(fact, turns=turns)], switch
         compared = (switch, facts) if name in COMPARISONS else None
         fact = dataclasses.replace(fact, compared=compared)
         if name == "rem" or switch.reads_state:

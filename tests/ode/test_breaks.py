@@ -218,7 +218,7 @@ def test_a_layers_activations_are_not_breaks_but_as_many_windows_are():
         return jnp.mean(jax.nn.leaky_relu(t * weights + biases) + jax.nn.softplus(t * weights))
 
     def windows(y, t):
-        return jnp.sum(jnp.maximum(1 - jnp.abs(t - starts) * 1024, 0))
+        return jnp.sum(jnp.maximum(1 - jnp.abs(t * np.full(128, 1024.0) - 1024 * starts), 0))
 
     assert solve(embedded, 0.0, [-3, 3], tol=1e-4, stats=True)[1].steps < 15
     assert_near(solve(windows, 0.0, [0, 1])[-1], 1 / 8, 1e-4)
