@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 import objmod as om
+from objmod.core.base.pickling import pickled_as
 from objmod.inspecting.capturing import record
 from objmod.nn.checks import check_callable, checked_input, describe, mismatch
 from objmod.nn.parameters import cast, floating, widened
@@ -21,7 +22,40 @@ from objmod.ode.options import CHECKPOINTS, MXSTEP, Options
 
 _TOLERANCE = 1e-5
 _DEFAULTS = {x: value for x, value in Options()._asdict().items() if x not in ("rtol", "atol")}
-_FUNCTIONS = "at_break", "event"  # these may hold parameters
+
+# The options that may hold arrays: the first are trained, and the second are not.
+_FUNCTIONS = "at_break", "event", "discrete_terminating_event"
+_SETTINGS = "atol", "breaks", "solver", "stepsize_controller", "adjoint", "progress_meter"
+_SETTINGS += "solver_state", "controller_state"
+
+
+@pickled_as("SolveOptions")
+class _Options(om.Module):
+    """A dict of options, with the same paths, in which the settings' arrays are buffers."""
+
+    others: dict[str, Any]
+    at_break: Any = None
+    event: Any = None
+    discrete_terminating_event: Any = None
+    atol: Any = om.buffer(default=None)
+    breaks: Any = om.buffer(default=None)
+    solver: Any = om.buffer(default=None)
+    stepsize_controller: Any = om.buffer(default=None)
+    adjoint: Any = om.buffer(default=None)
+    progress_meter: Any = om.buffer(default=None)
+    solver_state: Any = om.buffer(default=None)
+    controller_state: Any = om.buffer(default=None)
+
+    def items(self) -> list[tuple[str, Any]]:
+        held = [(name, getattr(self, name)) for name in _FUNCTIONS + _SETTINGS]
+        return [*self.others.items(), *[pair for pair in held if pair[1] is not None]]
+
+
+def _held(options: dict[str, Any]) -> dict[str, Any] | _Options | None:
+    if options.keys().isdisjoint(_SETTINGS):
+        return options or None
+    fields = {name: options.pop(name) for name in _FUNCTIONS + _SETTINGS if name in options}
+    return _Options(options, **fields)
 
 
 def _option(name: str) -> Any:
@@ -65,8 +99,7 @@ class NeuralODE(Tunable):
     rtol: Setting = om.buffer(metadata=setting())
     atol: Setting = om.buffer(metadata=setting())
     # These are private, so that a subclass may have a `solver` or a `writes` of its own.
-    _options: dict[str, Any] | None = om.buffer(default=None, repr=False)
-    _functions: dict[str, Any] | None = om.field(default=None, repr=False)
+    _options: dict[str, Any] | _Options | None = om.field(default=None, repr=False)
     _has_tolerances: bool = om.field(default=False, repr=False)
 
     mxstep, hmax, checkpoints, writes, throw, breaks, at_break, event, method, steps, solver = map(
@@ -108,7 +141,7 @@ class NeuralODE(Tunable):
         self._set_solve_options(**limits, writes=writes, throw=throw, solver=solver, **options)
 
     def _solve_options(self) -> dict[str, Any]:
-        return _DEFAULTS | (self._options or {}) | (self._functions or {})
+        return _DEFAULTS | dict(() if self._options is None else self._options.items())
 
     def _with_tolerances(self, options: dict[str, Any], read: Callable[..., Any]) -> dict[str, Any]:
         """`options` and the layer's tolerances, unless those are only its defaults and unwanted."""
@@ -135,8 +168,7 @@ class NeuralODE(Tunable):
                 options[name] = options[name].item()
         chosen = Options(**own).chosen()
         options = {x: value for x, value in options.items() if x in chosen or x not in _DEFAULTS}
-        functions = {name: options.pop(name) for name in _FUNCTIONS if name in options}
-        self._options, self._functions = options or None, functions or None
+        self._options = _held(options)
 
     def _solve(self, slope: Any, y0: Any, ts: Any, *args: Any, **changes: Any) -> Any:
         """The states and the stats, in the dtypes of `y0`."""

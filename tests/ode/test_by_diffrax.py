@@ -1,5 +1,7 @@
 """Solves with `solver=`."""
 
+import pickle
+
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -103,6 +105,12 @@ def test_a_layer_does_not_train_its_solvers_settings():
         Gain(-1), autonomous=True, solver=diffrax.Tsit5(), stepsize_controller=steps
     )
     assert list(om.state(layer, om.Param)) == ["field.w"]
+    layer.event = diffrax.Event(Cooling(Gain(1), f32(1)).is_cool)
+    for held in (layer, pickle.loads(pickle.dumps(layer))):
+        assert list(om.state(held, om.Buffer)) == ["_options.stepsize_controller.jump_ts"]
+        assert [path.split(".")[:2] for path in om.state(held, om.Param)][1:] == [
+            ["_options", "event"]
+        ] * 2
 
 
 class Cooling(om.Module):
