@@ -46,6 +46,7 @@ class Trail:
         self.is_watched = False
         self.copied_with: Any = None  # a structure, and weak references to its modules
         self._modules: list[weakref.ref[Node]] = []
+        self._module_paths: Mapping[int, str] = {}
         self._roots: list[tuple[str, weakref.ref[Node]]] = []
         self._links: list[tuple[weakref.ref[Node], str, list[int]]] = []
         self._lenders: list[weakref.ref[Node]] = []  # which hold some of the arrays in containers
@@ -57,9 +58,10 @@ class Trail:
         if all(module._objmod_home.trace() is EAGER for module in sources):  # or they soon die
             self._learn(layout, sources, ROOT, {path: layout.index_of[path] for path in paths})
 
-    def knows(self, modules: Sequence[Node]) -> bool:
-        """Whether it last learned these very modules, in this order."""
-        return bool(self.places) and identical([alive() for alive in self._modules], modules)
+    def knows(self, layout: Layout, modules: Sequence[Node]) -> bool:
+        """Whether it last learned these very modules, at these paths."""
+        is_alike = bool(self.places) and layout.module_paths == self._module_paths
+        return is_alike and identical([alive() for alive in self._modules], modules)
 
     def reaches(self, modules: Sequence[Node]) -> bool:
         """Whether it leads to any of these modules."""
@@ -82,7 +84,7 @@ class Trail:
         self, layout: Layout, modules: list[Any], root: int, indices: dict[str, int]
     ) -> None:
         alive = {node: weakref.ref(x) for node, x in enumerate(modules) if x is not None}
-        self._modules = [*alive.values()]
+        self._modules, self._module_paths = [*alive.values()], layout.module_paths
         owners = {path: layout.owners[index] for path, index in indices.items()}
         self.places = {p: _Place(alive[n], inner) for p, (n, inner) in owners.items() if n in alive}
         held = {(n, x.partition(".")[0]) for n, x in owners.values() if n in alive and "." in x}
@@ -249,7 +251,7 @@ def _follow(follower: Any, layout: Layout, modules: Sequence[Node], paths: Itera
 def _may_go_on(layout: Layout, paths: Sequence[str], minds_moves: bool, given: list[Any]) -> bool:
     """Do for a cached trace what its Python would. If that is to raise, it must be traced again."""
     follower, *modules = given
-    if not trail_of(follower).knows(modules):
+    if not trail_of(follower).knows(layout, modules):
         if minds_moves and _moves_among(follower, layout, modules):
             return False
         _follow(follower, layout, modules, paths)
