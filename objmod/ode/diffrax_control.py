@@ -94,6 +94,7 @@ class _State(NamedTuple):
     inner: Any
     recent: Int[Array, ""]  # the steps tried since one of the times was last reached
     wanted: Time  # where the inner controller meant the step to end
+    origin: Time  # where the step starts, or the break that it starts just after
     stop: Time  # the break at which it ends instead, or infinity
 
 
@@ -116,7 +117,7 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
         is_reversed = self.sign * (ends[1] - ends[0]) < 0
         return inputs._replace(ts=jnp.where(is_reversed, jnp.stack(ends[::-1]), jnp.stack(ends)))
 
-    def _aimed(self, system: System, start: Time, target: Time) -> tuple[Time, Time]:
+    def _aimed(self, system: System, origin: Time, start: Time, target: Time) -> tuple[Time, Time]:
         """The target, which is the float before any break that it would reach; and that break."""
         target = jnp.minimum(target, start + self.inputs.limits.hmax)
         if not system.has_breaks:
@@ -124,7 +125,7 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
         inputs, sign = self._with_ends(), self.sign
         last = sign * inputs.ts[-1]
         reach = jnp.minimum(stop_gradient(target), last)
-        stop = breaks.clipped(system, inputs, sign * start, sign * reach)
+        stop = breaks.clipped(system, inputs, sign * origin, sign * reach)
         before = sign * breaks.beside(inputs.ts, stop, -1)
         is_met = breaks.is_break(system, inputs, stop) & (sign * stop < last)
         before = jnp.maximum(before, stop_gradient(start))
@@ -133,9 +134,9 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
     def init(self, terms: Any, t0: Any, *others: Any) -> Any:  # pyright: ignore
         wanted, inner = self.controller.init(terms, t0, *others)
         system = System(self.equation.value)
-        target, stop = self._aimed(system, t0, wanted)
+        target, stop = self._aimed(system, t0, t0, wanted)
         target += self._delay(system, stop)
-        return target, _State(inner, jnp.int32(0), wanted, stop)
+        return target, _State(inner, jnp.int32(0), wanted, stop_gradient(t0), stop)
 
     def _delay(self, system: System, stop: Time) -> Any:
         if not (sources := sources_of(system.reader(is_jump), self.inputs)):
@@ -172,7 +173,8 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
             jumped = jumped | is_at_break
             is_cut = is_at_break & (was.wanted > start)
             if isinstance(self, AdaptiveGuide):
-                wanted = jnp.where(is_cut, jnp.maximum(wanted, was.wanted), wanted)
+                # As steps grow from a brief one, so would the derivative of their length.
+                wanted = stop_gradient(jnp.where(is_cut, jnp.maximum(wanted, was.wanted), wanted))
             else:  # the rest of a step that was cut in two comes next
                 wanted, inner = choose(is_cut, (was.wanted, was.inner), (wanted, inner))
             shortest = 2 * control.shortest_step(ts, stop_gradient(start))
@@ -183,7 +185,10 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
             varied = first, {i: x for i, x in enumerate(self.inputs.args) if is_inexact(x)}
             crossed = functools.partial(_crossed, system.equation)
             start += derivatives_of(crossed, varied, (self.inputs, last, accepted), 0 * t0)
-        target, stop = self._aimed(system, start, wanted)
+        origin = jnp.where(
+            is_at_break, was.stop, jnp.where(accepted, stop_gradient(start), was.origin)
+        )
+        target, stop = self._aimed(system, origin, start, wanted)
 
         recent = jnp.where(accepted & jnp.any((t0 < ts) & (ts <= t1)), 0, was.recent + 1)
         is_done = accepted & (t1 >= ts.max())
@@ -194,7 +199,7 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
             recent >= self.inputs.limits.mxstep, RESULTS.max_steps_reached, result
         )
         target += self._delay(system, stop)
-        return accepted, start, target, jumped, _State(inner, recent, wanted, stop), result
+        return accepted, start, target, jumped, _State(inner, recent, wanted, origin, stop), result
 
 
 class AdaptiveGuide(Guide, diffrax.AbstractAdaptiveStepSizeController[Any, Any]):  # pyright: ignore
