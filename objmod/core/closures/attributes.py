@@ -35,6 +35,10 @@ def is_special(name: Any) -> bool:
     return type(name) is str and name.startswith("__") and name.endswith("__")
 
 
+def _has_descriptor(cls: type, name: str) -> bool:
+    return any(hasattr(type(vars(base).get(name)), "__set__") for base in cls.__mro__)
+
+
 class Attributes(Containers, abc.ABC):
     @abc.abstractmethod
     def call(self, callee: Any, arguments: Arguments, results: Flow) -> None: ...
@@ -109,8 +113,12 @@ class Attributes(Containers, abc.ABC):
         if type(cls.__getattribute__) is FunctionType and not is_trusted(cls.__getattribute__):
             self.passed.add(holder)
             found.add(UNKNOWN)
+        is_librarys_method = is_trusted(cls) and callable(getattr(cls, name, None))
+        if is_librarys_method and not has_state(holder) and not issubclass(cls, ModuleType):
+            self._from_class(cls, name, holder, found)  # such as `logger.info`
+            return
         namespace, definition = self.namespace(holder), None
-        if name in (namespace or ()) and not any(name in vars(base) for base in cls.__mro__):
+        if name in (namespace or ()) and not _has_descriptor(cls, name):
             self.watch_class_names(cls)  # a property that is added later would take precedence
         else:
             definition, _ = next(self.definitions(cls, name), (None, None))

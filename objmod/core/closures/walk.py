@@ -121,8 +121,8 @@ class Walk(Operations):
                 variable.add(UNKNOWN)
             if frame.outer is None:
                 source = links.DEFAULTS if index < count else links.KEYWORD_DEFAULTS
-                defaults = self.watch(frame.function, source)
-                if defaults is not None:
+                if source.read(frame.function, None) is not None:
+                    defaults = self.watch(frame.function, source)
                     self.read_item(defaults, index - count if index < count else name, variable)
 
     def _place_of(self, frame: Frame, name: str) -> Flow | Link:

@@ -126,7 +126,9 @@ class Guarding:
         # That an argument is another function is told better by the argument's own name.
         is_roots_code = link.source is links.CODE and self.guards[holder].is_root
         path = "" if is_roots_code else self._paths.of(link)
-        guard = Guard(link.key, link.source, holder, path=path, description=_shown(value))
+        is_present = link.source is links.ENTRY and value is not links.UNBOUND
+        source = links.MEMBER if is_present else link.source  # which is quicker, and may raise
+        guard = Guard(link.key, source, holder, path=path, description=_shown(value))
         if same_as is not None or link.source in _STEPS:
             return guard._replace(same_as=same_as)
         is_in_class = is_holder_held and type(link.holder) is MappingProxyType

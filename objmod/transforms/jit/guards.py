@@ -10,10 +10,12 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from objmod.core.closures import links
+from objmod.core.closures.authors import is_trusted
+from objmod.core.closures.callables import layers_of, part_names
 from objmod.core.closures.fingerprints import Comparison, surface_by
 from objmod.core.closures.links import Source
 from objmod.core.graphs.outlines import Outline
@@ -69,34 +71,39 @@ class Guards:
         root: Callable[[int], str],
         name: Callable[[Any], str],
         fail: str,
-        are_roots_known: bool = False,
+        is_for_plan: bool = False,
     ) -> list[str]:
-        """The code of the guards.
+        """The code of the guards. A `KeyError` from it means that one has failed too.
 
         Args:
             root: Gives the code for one of the call's roots.
             name: Gives a name for any value.
             fail: What to return if a guard fails. `{}` stands for its number.
-            are_roots_known: The roots are the very objects for which the guards have just held.
+            is_for_plan: The roots are the very objects for which the guards have just held, and
+                the code may hold what only a full collection would free.
         """
-        lines = []
+        lines, codes = [], []  # for each guard, the code that then gives its value
         for number, guard in enumerate(self.guards):
-            variable, twin = f"link{number}", guard.same_as
-            is_known = are_roots_known and guard.is_root
+            twin = guard.same_as
+            is_known = is_for_plan and guard.is_root
             if is_known and twin is not None and self.guards[twin].source is None:
+                codes.append(codes[twin])
                 continue
             if guard.source is None:
-                reading = name(guard.key) if guard.is_fixed else root(guard.key)
+                codes.append(name(guard.key) if guard.is_fixed else root(guard.key))
             else:
-                parts = {"holder": f"link{guard.holder}", "key": name(guard.key)}
-                reading = guard.source.expression.format(**parts)
-            lines.append(f"{variable} = {reading}")
-            if (twin is not None or not is_known) and (test := _failure(guard, variable, name)):
-                lines.append(f"if {test}: return {fail.format(number)}")
+                parts = {"holder": codes[guard.holder or 0], "key": name(guard.key)}
+                codes.append(f"link{number}")
+                lines.append(f"link{number} = {guard.source.expression.format(**parts)}")
+            if twin is not None:
+                test = f"{codes[number]} is not {codes[twin]}"
+            else:
+                test = "" if is_known else _failure(guard, codes[number], name, is_for_plan)
+            lines += [f"if {test}: return {fail.format(number)}"] * bool(test)
         return lines
 
     @functools.cached_property
-    def first_failed(self) -> Callable[[Sequence[Any]], int | None]:
+    def _first_failed(self) -> Callable[[Sequence[Any]], int | None]:
         """Takes the given roots, and gives the number of the first guard that fails."""
         values: dict[str, Any] = {}
 
@@ -108,7 +115,18 @@ class Guards:
         return generated("\n    ".join(["def first_failed(roots):", *lines, "return None"]), values)
 
     def hold(self, roots: Sequence[Any]) -> bool:
-        return not self.guards or self.first_failed(roots) is None
+        try:
+            return not self.guards or self._first_failed(roots) is None
+        except KeyError:
+            return False
+
+    def failed_path(self, roots: Sequence[Any]) -> str | None:
+        """The path of the first guard that fails, if one does."""
+        try:
+            number = self._first_failed(roots)
+        except KeyError as absent:
+            return str(absent)
+        return None if number is None else self.guards[number].path or "a function that it uses"
 
     def outline(self) -> Outline:
         """Only hashes of strong references, so that it keeps nothing alive."""
@@ -123,11 +141,16 @@ class Guards:
         return found
 
 
-def _failure(guard: Guard, variable: str, name: Callable[[Any], str]) -> str:
+def _is_code(value: Any) -> bool:
+    """Whether it is a class, a Python module, or one of a library's decorated functions."""
+    if issubclass(type(value), (type, ModuleType)):
+        return True
+    return part_names(value) == ("__wrapped__",) and all(map(is_trusted, layers_of(value)))
+
+
+def _failure(guard: Guard, variable: str, name: Callable[[Any], str], may_hold: bool) -> str:
     """The code that is true if the guard fails. A test of identity goes first, as it is quick."""
     comparison, get = guard.comparison, guard.get
-    if guard.same_as is not None:
-        return f"{variable} is not link{guard.same_as}"
     if comparison is None:
         return ""
     if comparison is Comparison.CLASS:
@@ -135,7 +158,7 @@ def _failure(guard: Guard, variable: str, name: Callable[[Any], str]) -> str:
     differs = f"differs({name(comparison)}, {name(guard.expected)}, {variable}"
     if get is None:
         return f"{differs})"
-    if type(get) is weakref.ref:
+    if type(get) is weakref.ref and not (may_hold and _is_code(get())):
         is_other = f"({variable} is not {name(get)}() or {variable} is None)"
         return is_other if comparison is Comparison.IDENTITY else f"{is_other} and {differs})"
     is_other = f"{variable} is not {name(get())}"

@@ -109,19 +109,22 @@ class Checks:
         differs = differs or f"(alive := {self.watch(value)}()) is None or {code} is not alive"
         self.miss_if(differs, is_slow)
 
-    def add_guards(self, guards: Guards, roots: Sequence[Any]) -> None:
-        """The plan reads links from these very roots, so an equal static value will not do."""
+    def add_guards(self, guards: Guards, roots: Sequence[Any], own: int) -> None:
+        """The plan reads links from these very roots, so an equal static value will not do.
+
+        The first roots are the jitted function's `own`, which outlive the plan.
+        """
         self._anchors = {id(roots[guard.key]) for guard in guards.guards if guard.is_root}
 
         def root(number: int) -> str:
-            if not _is_weak(roots[number]):
+            if number < own or not _is_weak(roots[number]):
                 return self.name(roots[number])
             self.guard_lines.append(
                 f"if (root{number} := {self.watch(roots[number])}()) is None: return MISS"
             )
             return f"root{number}"
 
-        lines = guards.lines(root, self.name, "MISS", are_roots_known=True)
+        lines = guards.lines(root, self.name, "MISS", is_for_plan=True)
         self.guard_lines += lines
 
     def _check_anchors(self, tree: str, found: Leaves) -> None:

@@ -50,26 +50,27 @@ _MISSES = Unchecked, Refused, KeyError, TypeError, jax.errors.UnexpectedTracerEr
 _GLOBALS: dict[str, Any] = {"MISS": MISS, "MISSES": _MISSES, "starmap": itertools.starmap}
 # Python handles a signal just after a call, which would lose what replaces the donated arrays. It
 # does not while it unpacks an iterator.
-_DONATING_CALL = "[outputs] = starmap({jitted}, [inputs])"
-_CALL = "outputs = {jitted}(*inputs)"
+_DONATING_CALL = "[outputs] = starmap({jitted}, [inputs := ({inputs})])"
 # `inputs` keeps the old arrays until the end. Freeing one lets other threads run, and they must not
 # see some fields new and others old.
+_WRITING_CALL = "outputs = {jitted}(*(inputs := ({inputs})))"
+_CALL = "arrays = {jitted}({inputs})"
 _TEMPLATE = """
 def plan(args, kwargs):
     try:
         {checks}
-        inputs = ({inputs})
         {call}
     except MISSES:
         return MISS
-    try:
-        {stores}
-    except BaseException:  # nor must Ctrl-C leave them so
-        {stores}
-        raise
+    {stores}
     {unused}[0] = 0
     return {result}
 """
+_STORES = """try:
+        {0}
+    except BaseException:  # Ctrl-C must not leave some fields new and others old
+        {0}
+        raise"""
 
 
 class Sources(NamedTuple):
@@ -91,7 +92,7 @@ def _add_checks(checks: Checks, entry: Entry, call: Call, sources: Sources) -> l
         checks.quick.append(
             f"(alive := {checks.watch(module)}()) is None or {checks.name(catch_up)}(alive)"
         )
-    checks.add_guards(entry.guards, call.roots)
+    checks.add_guards(entry.guards, call.roots, len(call.own))
     loose = [*map(checks.name, sources.held)]
     loose += checks.add_items("args", sources.args)
     loose += checks.add_items("kwargs", sources.kwargs)
@@ -152,13 +153,12 @@ def make_plan(
     if outcome.result_skeleton is not ARRAY:
         kept = [*map(weakref.ref, outcome.kept)]
         result = f"{name(_result)}({name(outcome.graph)}, {name(kept)}, arrays)"
+    inputs = "".join(f"{x}, " for x in [arrays[number] for number in entry.inputs] + constants)
+    form = _DONATING_CALL if donate else _WRITING_CALL if written else _CALL
     source = _TEMPLATE.format(
         checks="\n        ".join(checks.quick + checks.guard_lines + checks.walks),
-        inputs="".join(f"{x}, " for x in [arrays[number] for number in entry.inputs] + constants),
-        call=(_DONATING_CALL if donate else _CALL).format(
-            jitted=name(entry.program.jitted(donate))
-        ),
-        stores="\n        ".join(stores),
+        call=form.format(jitted=name(entry.program.jitted(donate)), inputs=inputs),
+        stores=_STORES.format("\n        ".join(stores)) if written else "",
         unused=name(unused),
         result=result,
     )

@@ -68,8 +68,8 @@ class _Made:
             return f"{found.path} has changed from {found.was} to {found.now}"
         roots = [*call.own, *arguments.graph.statics, *self._captured_statics]
         is_alike = structure_and_types(arguments) == self.signature
-        if is_alike and (failed := entry.guards.first_failed(roots)) is not None:
-            return f"{entry.guards.guards[failed].path or 'a function that it uses'} has changed"
+        if is_alike and (path := entry.guards.failed_path(roots)):
+            return f"{path} has changed"
         return "something that it names or holds has changed"
 
 
