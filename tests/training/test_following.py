@@ -121,7 +121,7 @@ COPIES = {
 }
 
 
-@pytest.mark.parametrize("call", [step], ids=["eager"])
+@CALLS
 @pytest.mark.parametrize("copied", COPIES.values(), ids=COPIES)
 def test_a_copy_sees_a_move_before_its_first_step(copied, call):
     model, optimizer = copied(trained(Gain, call))
@@ -131,6 +131,41 @@ def test_a_copy_sees_a_move_before_its_first_step(copied, call):
     optimizer.add(model, om.Param)
     call(model, optimizer, f32(0))
     assert values(model) == [16, 8]
+
+
+@pytest.mark.parametrize("call", [JITTED, om.filter_jit(lambda *args: JITTED(*args))])
+def test_a_cached_step_notices_a_plain_list_that_was_reordered(call):
+    for _ in range(2):  # the second time, nothing is traced before the move
+        models = [Gain(1), Gain(2)]
+        optimizer = om.Optimizer(models, MOMENTUM)
+        JITTED(models, optimizer, f32(1))
+        call(models, optimizer, f32(0))
+        models.reverse()
+        with refused(om.ObjmodError, "changed places", keeps=[models, optimizer]):
+            call(models, optimizer, f32(0))
+        optimizer.add(models, om.Param)
+        call(models, optimizer, f32(0))
+        assert values(models) == [16, 8]
+
+
+def test_a_cached_step_notices_models_under_swapped_keys():
+    first, second = Gain(1), Gain(2)
+    optimizer = om.Optimizer({"a": first, "b": second}, MOMENTUM)
+    JITTED({"a": first, "b": second}, optimizer, f32(1))
+    JITTED({"b": second, "a": first}, optimizer, f32(1))
+    with refused(om.ObjmodError, "changed places"):
+        JITTED({"a": second, "b": first}, optimizer, f32(1))
+
+
+def test_a_cached_step_notices_what_a_population_sat_out():
+    call = om.filter_jit(om.filter_vmap(step, (0, 0, None)))
+    for _ in range(2):
+        models = om.stack([Pair(Gain(1), Gain(2))] * 2)
+        optimizers = om.filter_vmap(lambda model: om.Optimizer(model, optax.adam(0.1)))(models)
+        call(models, optimizers, f32(1))
+        call(om.freeze(models, "left"), optimizers, f32(1))
+        with refused(om.ObjmodError, "counted steps"):
+            call(om.unfreeze(models), optimizers, f32(1))
 
 
 def test_a_clone_of_a_layer_is_not_taken_for_a_move():

@@ -18,6 +18,7 @@ from objmod.core.base.errors import MutationError
 from objmod.core.base.node import Node
 from objmod.core.closures.fingerprints import Identity
 from objmod.core.graphs.graph import Flat, flatten
+from objmod.core.graphs.rechecks import Rechecks
 from objmod.core.jax_internals.keys import is_key_type
 from objmod.core.scopes.scope import local, replaying
 from objmod.core.scopes.slots import Slot
@@ -76,6 +77,7 @@ class Entry:
 
     program: Program
     is_reusable: bool
+    rechecks: Rechecks
     installed_code: frozenset[CodeType]  # that which ran
     constants: list[Callable[[], Any]]  # each gives one more input of the program
 
@@ -141,7 +143,7 @@ class Entry:
             return None
         is_alike = _captured_fingerprint(call) == self._captured_fingerprint
         is_right = is_alike and self._pins_of(call) == self._pins and self.guards.hold(call.roots)
-        return call if is_right else None
+        return call if is_right and self.rechecks.hold(call.modules) else None
 
     def run(self, call: Call, donate: bool, is_checked: bool = True) -> Any:
         """Unless the call's array types and JAX's settings were checked, may raise `Unchecked`."""

@@ -16,6 +16,7 @@ from objmod.core.closures import links
 from objmod.core.closures.callbacks import reachable_from_callbacks
 from objmod.core.closures.paths import Paths
 from objmod.core.graphs.graph import flatten_unchecked
+from objmod.core.graphs.rechecks import Rechecks, collecting_rechecks
 from objmod.core.jax_internals.callbacks import Kept, kept_by
 from objmod.core.scopes.scope import Scope, fields_of, read_listeners
 from objmod.core.trees.tree import identical, is_array, leaves_of
@@ -48,7 +49,7 @@ class Trace(NamedTuple):
 
 
 def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
-    with Reads() as reads:
+    with Reads() as reads, collecting_rechecks() as rechecks:
         reads.add_call(callee.fn, args, kwargs)
         with _reads_by_workers(reads) as by_workers, refusing_leaks(reads, "filter_jit") as stages:
             staged, seen = _stage(callee, args, kwargs)
@@ -70,6 +71,7 @@ def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
         others = [*held.values(), *call.roots, *(call.modules if reads.uses_ids else ())]
         reachable = guarding.modules | {id(x): x for x in others if isinstance(x, Node)}
         entry = Entry(staged, call, captured, Guards(guarding.guards), reachable)
+        entry.rechecks = Rechecks(rechecks, call.modules)
         entry.installed_code = frozenset(reads.started or ())
         _add_program(entry, callee, staged, call, args, kept, reads)
 
