@@ -46,6 +46,9 @@ def from_json(text: str) -> dict[str, Any]:
 
 def _encoded(value: Any) -> Any:
     """What JSON lacks is an object with one item: the name of its type, and its contents."""
+    if type(value) in SEQUENCES:
+        items = [*map(_encoded, value)]
+        return items if type(value) is list else {type(value).__name__: items}
     if isinstance(value, np.generic):
         is_known = value.dtype.name in _NUMPY_SCALARS
         return {value.dtype.name: _encoded(value.item())} if is_known else float(value)
@@ -55,9 +58,6 @@ def _encoded(value: Any) -> Any:
         return {"complex": [value.real, value.imag]}
     if isinstance(value, dict):
         return {"dict": [[_encoded(key), _encoded(item)] for key, item in value.items()]}
-    if type(value) in SEQUENCES:
-        items = [*map(_encoded, value)]
-        return items if type(value) is list else {type(value).__name__: items}
     return value
 
 
