@@ -81,3 +81,15 @@ def test_each_call_means_to_cudnn_what_it_does_by_hand(name, monkeypatch):
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
     both = om.filter_jit(lambda x, *layers: [CALLS[name](layer, x) for layer in layers])
     assert_close(*both(tokens().astype(float), build("cudnn"), by_hand), 1e-4)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_and_its_gradient_agree_with_xla_on_a_gpu(name):
+    def result_and_gradient(implementation):
+        layer = om.cast(build(implementation), jnp.bfloat16)
+        result, pull_back = jax.vjp(jax.jit(lambda x: CALLS[name](twin(layer), x)), tokens())
+        return result, *pull_back(jnp.ones_like(result))
+
+    for ours, theirs in zip(result_and_gradient("cudnn"), result_and_gradient("xla"), strict=True):
+        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), atol=0.05, rtol=0.05)
