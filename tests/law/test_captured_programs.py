@@ -176,6 +176,7 @@ def check(plans, program, left_out):
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
+@pytest.mark.filterwarnings("ignore:om.capture.*matches nothing")  # a program need not use a path
 @pytest.mark.full_run
 def test_capture_sees_what_python_collects(batch):
     sources, failures, compared = set(), [], []
