@@ -188,7 +188,7 @@ def test_a_complex_slope_for_a_real_state_raises():
         ({"solver": diffrax.Tsit5(), "event": om.Event(decay)}, "own solver"),
         ({"atol": [1e-3, 1e-3]}, "pytree like y0"),
     ],
-    ids=str,
+    ids=lambda x: x if isinstance(x, str) else ",".join(x),
 )
 def test_a_bad_option_is_named(options, phrase):
     noisy = Noisy()
