@@ -21,6 +21,7 @@ from objmod.lifting.lift import atomically
 from objmod.lifting.programs import Program
 from objmod.ode import breaks, diffrax_control, options
 from objmod.ode.diffrax_control import AdaptiveGuide, Guide, in_staged_order
+from objmod.ode.diffrax_probe import needs_probe
 from objmod.ode.diffrax_roots import with_root_finder
 from objmod.ode.equation import Equation
 from objmod.ode.failure import Report, Status
@@ -199,7 +200,12 @@ class ByDiffrax:
         held = Inputs([], ts, limits, inputs.args if sees_state else stop_gradient(inputs.args))
         guide: Any = AdaptiveGuide if is_adaptive else Guide
         one = jnp.ones_like(ts[0])
-        found["stepsize_controller"] = guide(controller, held, one, equation, order, sees_state)
+        is_explicit, is_probed = not isinstance(self.solver, diffrax.AbstractImplicitSolver), None
+        if is_adaptive and sees_state:
+            is_probed = needs_probe(equation.value, inputs, is_explicit)
+        found["stepsize_controller"] = guide(
+            controller, held, one, is_probed, is_explicit, equation, order, sees_state
+        )
         solver = with_root_finder(self.solver, None if is_adaptive else (limits.rtol, limits.atol))
         if found["dt0"] is not None:  # a length, whichever way the times run
             length = jnp.minimum(jnp.abs(found["dt0"]), limits.hmax).astype(ts.dtype)

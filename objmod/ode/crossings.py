@@ -3,7 +3,7 @@
 If the slope jumps there, then `y` depends on when it does, which the derivative of a step misses.
 Such a step is kept short, and the missing term is added to it: the jump in the slope times the
 change in its time. Where the field pushes `y` back from both sides, there is no one such time, and
-the derivative is NaN. So are second derivatives.
+the derivative is NaN. So are second derivatives, and those of a step with more jumps than fit.
 """
 
 from collections.abc import Sequence
@@ -19,13 +19,15 @@ from objmod.ode.breaks import bisected
 from objmod.ode.control import allowed_errors, norm
 from objmod.ode.events import rate_along
 from objmod.ode.inputs import Inputs
-from objmod.ode.readings import Reading, flipped
+from objmod.ode.readings import Reading, flipped, mixed
 from objmod.ode.step import State, Step, Time
+from objmod.ode.switches import FEW
 from objmod.ode.system import System, choose, copies, read_row
 from objmod.ode.unreached import unknown_derivatives
 
 # Times the tolerance. The estimate of a step's error can be 500 times too low across a jump.
 _SLACK = 30
+_ROOM = 2**20  # in elements, for the effects of one step's jumps
 
 
 class Point(NamedTuple):
@@ -50,11 +52,17 @@ def crossing_ratio(system: System, inputs: Inputs, step: Step, ends: Sequence[Po
 
 
 class Crossings(NamedTuple):
-    """By each value of the field's switches on `y`."""
+    """The *values* are those of the field's switches on `y`. Each that jumps takes a *row*."""
 
-    effects: State  # the change in `y` at the end of the step, for a unit change in the level
+    effects: State  # by row: the change in `y` at the step's end, for a unit change in the level
+    is_in_row: Bool[Array, "rows values"]
     is_jump: Bool[Array, " values"]
     is_unclear: Bool[Array, " values"]
+
+
+def _rows_for(y: State, values: int) -> int:
+    size = values + sum(x.size for x in y)
+    return min(values, max(FEW, _ROOM // size if isinstance(size, int) else 0))
 
 
 def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> Crossings:
@@ -64,6 +72,9 @@ def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> C
     stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *others)
     flips = system.at_each(lambda point: flipped(earlier, _read(system, inputs, point)), stacked)
     values = np.arange(flips.shape[1])
+    rows = np.arange(_rows_for(start.y, len(values)))
+    are_many = [switch.reads_state and switch.size > FEW for switch in reader.switches]
+    is_of_many = np.repeat(are_many, [reading.side.size for reading in earlier])
     allowed = allowed_errors(system, inputs, [*map(abs, start.y)])
     span = abs(inputs.ts[-1] - inputs.ts[0])
 
@@ -71,8 +82,8 @@ def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> C
         is_pending, found = carry
         is_this = values == jnp.argmax(is_pending)
         has_flipped = jnp.any(flips & is_this, 1)
-        row = jnp.where(has_flipped[-1], len(others) - 1, jnp.argmax(has_flipped))
-        far = jax.tree.map(lambda rows: read_row(rows, row), stacked)
+        stage = jnp.where(has_flipped[-1], len(others) - 1, jnp.argmax(has_flipped))
+        far = jax.tree.map(lambda stages: read_row(stages, stage), stacked)
 
         def point_at(share: Any) -> Point:
             between = jax.tree.map(lambda a, b: a + share.astype(a.dtype) * (b - a), start, far)
@@ -86,12 +97,15 @@ def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> C
             return jnp.sum(jnp.where(is_this, levels, 0))
 
         def slope(is_held: Any) -> State:
-            slopes = reader.holding(is_held, earlier, *system.field_inputs(*point, inputs.args))
+            # This value is held on either side: read again so near, rounding could put it back.
+            readings = mixed(is_held, earlier, _read(system, inputs, far))
+            given = system.field_inputs(*point, inputs.args)
+            slopes = reader.holding(is_held | is_this, readings, *given)
             return [k.astype(y.dtype) for k, y in zip(slopes, point.y, strict=False)]
 
         zero = jnp.zeros_like(start.t)
         short, past = bisected(is_past, zero, zero + 1, float(jnp.finfo(zero.dtype).eps))
-        point, together = point_at(past), read_row(flips, row)
+        point, together = point_at(past), read_row(flips, stage)
         later = together & (values > jnp.argmax(is_pending))  # they flip one by one, in order
         masks = jnp.stack([together, later | is_this, later, jnp.zeros_like(later)])
         slopes = system.at_each(slope, masks)
@@ -110,16 +124,29 @@ def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> C
         is_jump &= is_through & has_flipped[-1]
         effects = [jnp.where(is_jump, -jump / rate.astype(jump.dtype), 0) for jump in jumps]
 
-        def put(rows: Array, value: Array) -> Array:
-            return jnp.where(is_this.reshape(-1, *[1] * value.ndim), value, rows)
+        is_row = is_jump & (rows == jnp.sum(found.is_jump))
+        is_unclear |= is_jump & ~jnp.any(is_row)
 
-        return is_pending & ~is_this, jax.tree.map(
-            put, found, Crossings(effects, is_jump, is_unclear)
+        def put(array: Array, value: Array) -> Array:
+            return jnp.where(is_row.reshape(-1, *[1] * value.ndim), value, array)
+
+        found = Crossings(
+            [*map(put, found.effects, effects)],
+            put(found.is_in_row, is_this),
+            found.is_jump | is_this & is_jump,
+            found.is_unclear | is_this & is_unclear,
         )
+        is_pending &= ~is_this
+        # A large array whose first few flips leave the slope as it is has kinks, not jumps.
+        is_seen = is_of_many & jnp.any(flips, 0) & ~is_pending
+        are_kinks = (jnp.sum(is_seen) >= FEW) & ~jnp.any(is_seen & found.is_jump)
+        is_settled = are_kinks | jnp.any(found.is_unclear)
+        return is_pending & ~(is_of_many & is_settled), found
 
     is_pending = jnp.any(flips, 0)
-    effects = [copies(jnp.zeros_like(y), len(values)) for y in start.y]
-    nothing = Crossings(effects, *[jnp.zeros_like(is_pending)] * 2)
+    effects = [copies(jnp.zeros_like(y), len(rows)) for y in start.y]
+    nowhere = jnp.zeros_like(is_pending)
+    nothing = Crossings(effects, copies(nowhere, len(rows)), nowhere, nowhere)
 
     def goes_on(carry: Any) -> Any:
         return system.largest(jnp.any(carry[0]).astype(jnp.int32)) > 0
@@ -155,7 +182,8 @@ def with_crossings(
     )
 
     def corrected(y: Array, effects: Array) -> Array:
-        factors = changes.astype(y.dtype).reshape(-1, *[1] * y.ndim)
+        factors = jnp.sum(jnp.where(found.is_in_row, changes, 0), 1)
+        factors = factors.astype(y.dtype).reshape(-1, *[1] * y.ndim)
         return y + jnp.sum(factors * effects, 0) + jnp.sum(unknown).astype(y.dtype)
 
     return [*map(corrected, y, found.effects)]

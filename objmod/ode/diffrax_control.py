@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 from diffrax import RESULTS
 from jax.lax import stop_gradient
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from objmod.core.base.kinds import is_inexact
 from objmod.core.closures.fingerprints import Keyed
 from objmod.ode import breaks, control, jumps
 from objmod.ode.crossings import Point, find_crossings, level_changes
+from objmod.ode.diffrax_probe import hidden_errors
 from objmod.ode.inputs import Inputs
 from objmod.ode.probe import scattered
 from objmod.ode.readings import Reader
@@ -102,6 +103,8 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
     controller: Any
     inputs: Inputs
     sign: Any
+    needs_probe: Bool[Array, ""] | None
+    is_explicit: bool = eqx.field(static=True)
     equation: Keyed = eqx.field(static=True)
     order: tuple[int, ...] = eqx.field(static=True)
     sees_state: bool = eqx.field(static=True)  # not if an adjoint reuses it for another system
@@ -158,10 +161,28 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
         leaves = map(rescaled, self.order, *map(jax.tree.leaves, (y0, y1, error)))
         return jax.tree.structure(error).unflatten([*leaves])
 
+    def _with_hidden(self, system: System, ends: list[Point], error: Any, order: float) -> Any:
+        """The error, or that of the step's derivative where that is larger."""
+        tolerances = {x: jnp.asarray(getattr(self.controller, x)) for x in ("rtol", "atol")}
+        inputs = self.inputs._replace(limits=self.inputs.limits._replace(**tolerances))
+        inputs, (start, end) = stop_gradient((inputs, ends))
+        hidden = jax.lax.cond(
+            self.needs_probe,
+            lambda: hidden_errors(system, inputs, start, end, order, self.is_explicit),
+            lambda: [*map(jnp.zeros_like, start.y)],
+        )
+        pairs = zip([hidden[place] for place in self.order], jax.tree.leaves(error), strict=True)
+        larger = [jnp.where(abs(a) > abs(b), a, b) for a, b in pairs]
+        return jax.tree.structure(error).unflatten(larger)
+
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, error: Any, order: Any, was: _State
     ) -> Any:
         system, ts = System(self.equation.value), self.sign * stop_gradient(self.inputs.ts)
+        pairs = (y0, t0), (y1, t1)
+        first, last = (Point(in_staged_order(y, self.order), self.sign * t) for y, t in pairs)
+        if self.needs_probe is not None and error is not None:
+            error = self._with_hidden(system, [first, last], error, order)
         if system.equation.has_atols and self.sees_state:
             error = self._rescaled(system, y0, y1, error)
         adapted = self.controller.adapt_step_size(t0, t1, y0, y1, args, error, order, was.inner)
@@ -180,8 +201,6 @@ class Guide(diffrax.AbstractStepSizeController[Any, Any]):
             shortest = 2 * control.shortest_step(ts, stop_gradient(start))
             wanted = jnp.where(is_at_break, jnp.maximum(wanted, start + shortest), wanted)
         if system.crossed and self.sees_state:
-            pairs = (y0, t0), (y1, t1)
-            first, last = (Point(in_staged_order(y, self.order), self.sign * t) for y, t in pairs)
             varied = first, {i: x for i, x in enumerate(self.inputs.args) if is_inexact(x)}
             crossed = functools.partial(_crossed, system.equation)
             start += derivatives_of(crossed, varied, (self.inputs, last, accepted), 0 * t0)

@@ -26,7 +26,7 @@ from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increme
 from objmod.ode.switches import FEW
 from objmod.ode.system import System, copies, like
 
-_SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
+SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
 _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over `h**5`
 _SMALL = 1e-2  # a larger weight shows in `y`, so that its gradient is within 100 tolerances
 _STAGES = len(ERROR)
@@ -60,15 +60,23 @@ def _jacobian(system: System, y: State, t: Time, args: list[Any]) -> Callable[[S
     return lambda direction: pull_back(direction)[0]
 
 
-def _fastest_error(system: System, inputs: Inputs, step: Step, t: Time, probe: State) -> Time:
-    """The step's relative error in the Jacobian's fastest direction, found by power iteration."""
-    h, jacobian = step.t1 - step.t0, _jacobian(system, step.y1, t, inputs.args)
-    squares = []
+def fastest_change(
+    system: System, inputs: Inputs, y: State, t: Time, h: Time, probe: State
+) -> Time:
+    """`h` times the Jacobian's fastest rate, to the fourth power, found by power iteration."""
+    jacobian, squares = _jacobian(system, y, t, inputs.args), []
     for _ in range(2):  # by two powers at a time, since an oscillator's odd powers are lopsided
         for _ in range(2):
             probe = [h.astype(x.dtype) * x for x in jacobian(probe)]
         squares.append(sum((jnp.sum(abs(x) ** 2).astype(h.dtype) for x in probe), 0 * h))
-    return _ERROR_CONSTANT * (squares[1] / squares[0]) ** 1.25
+    return squares[1] / squares[0]
+
+
+def probe_at(system: System, inputs: Inputs, y: State) -> State:
+    return [
+        scattered(jax.typeof(x), seed) * (abs(x) + unit.astype(x.real.dtype)).astype(x.dtype)
+        for seed, (x, unit) in enumerate(zip(y, units(system, inputs), strict=True))
+    ]
 
 
 def _is_small(weights: Array) -> Bool[Array, ""]:
@@ -79,7 +87,7 @@ def _is_small(weights: Array) -> Bool[Array, ""]:
     return jnp.all(sizes < _SMALL) | jnp.any(sizes == 0)
 
 
-def _may_hide(system: System, inputs: Inputs) -> Any:
+def may_hide(system: System, inputs: Inputs) -> Any:
     """Whether even the parts of `y` that move may show nothing of what a weight scales."""
     weights = jax.lax.stop_gradient([inputs.args[i] for i in _nudged(system)])
     if weights and system.switches.computes_with_time:
@@ -102,7 +110,7 @@ def _hidden_error(
     h, span, limits = step.t1 - step.t0, jnp.abs(inputs.ts[-1] - inputs.ts[0]), inputs.limits
     allowed, hides = (
         allowed_errors(system, inputs, [*map(jnp.abs, step.y0)]),
-        _may_hide(system, inputs),
+        may_hide(system, inputs),
     )
     checked = [
         ((jnp.maximum(abs(first), abs(last)) * span.astype(most.dtype) <= most) | hides) & (h != 0)
@@ -151,13 +159,11 @@ def probe_ratio(
     """
     inputs, step, ends = jax.lax.stop_gradient((inputs, step, ends))
     rtol, atol = inputs.limits.rtol, inputs.limits.atol
-    probe = [
-        scattered(jax.typeof(y), seed) * (abs(y) + unit.astype(y.real.dtype)).astype(y.dtype)
-        for seed, (y, unit) in enumerate(zip(step.y0, units(system, inputs), strict=True))
-    ]
+    probe = probe_at(system, inputs, step.y0)
     hidden_error, count = _hidden_error(system, inputs, step, ends, probe)
-    errors = _fastest_error(system, inputs, step, ends[1], probe), hidden_error
+    change = fastest_change(system, inputs, step.y1, ends[1], step.t1 - step.t0, probe)
+    errors = _ERROR_CONSTANT * change**1.25, hidden_error
     precision = max((float(jnp.finfo(aval.dtype).eps) for aval in system.state_types), default=0)
-    tolerance = _SLACK * jnp.maximum(jnp.where(rtol > 0, rtol, atol), precision)
+    tolerance = SLACK * jnp.maximum(jnp.where(rtol > 0, rtol, atol), precision)
     # Where the field has no finite derivative, no step is short enough, and the gradient says so.
     return jnp.maximum(*[jnp.where(jnp.isfinite(x), x, 0) for x in errors]) / tolerance, count + 1

@@ -157,6 +157,19 @@ def flipped(first: Sequence[Reading], second: Sequence[Reading]) -> Bool[Array, 
     return joined([a.side != b.side for a, b in zip(first, second, strict=True)])
 
 
+def mixed(
+    is_first: Bool[Array, " values"], first: Sequence[Reading], second: Sequence[Reading]
+) -> list[Reading]:
+    def mix(flags: Array, a: Reading, b: Reading) -> Reading:
+        def pick(x: Any, y: Any) -> Any:
+            return jnp.where(flags.reshape(x.shape), x, y) if x.shape == a.side.shape else x
+
+        return a._replace(side=pick(a.side, b.side), result=pick(a.result, b.result))
+
+    ends = np.cumsum([reading.side.size for reading in first])[:-1]
+    return [*map(mix, jnp.split(is_first, ends), first, second)]
+
+
 def differ(first: Any, second: Any) -> Bool[Array, ""]:
     """Whether any of two sets of modes do."""
     flags = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.any(a != b), first, second))

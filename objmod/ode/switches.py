@@ -23,6 +23,7 @@ KINKS = {"max", "min", "abs", "clamp"}
 ROUNDINGS = {"floor", "ceil", "round", "truncate"}
 _JUMPS = COMPARISONS | ROUNDINGS | {"sign", "rem", "searchsorted", "argmax", "argmin"}
 _TURNS = {"square", "integer_pow", "sin", "cos", "mul"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 _CENTRES = {"square", "integer_pow", "abs"}
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary", "copy"}
 _MOVES |= {"concatenate", "stack", "transpose", "slice", "reshard", "tile"}
@@ -48,7 +49,7 @@ class Switch:
     reads_state: bool
     reads_switch: bool  # if so, it may flip only because an earlier switch did
     is_of_layer: bool
-    is_plain: bool  # whether its values are few, and whole on each device
+    is_whole: bool  # whether its values are of a known number, and all on each device
     axis: int = 0  # along which `argmax` or `argmin` looks
     is_turn: bool = False
     readers: list["Switch"] = dataclasses.field(default_factory=list)  # of a turn's or kink's value
@@ -72,7 +73,8 @@ class Switch:
     def makes_crossings(self) -> bool:
         is_jump = self.is_differentiable and not self.is_kink
         is_scalar_or_not_activation = self.size == 1 or not self.is_activation
-        return self.reads_state and is_jump and self.is_plain and is_scalar_or_not_activation
+        is_followed = self.is_whole and not self.is_of_layer and is_scalar_or_not_activation
+        return self.reads_state and is_jump and is_followed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,7 @@ class _Fact:
     varies: Varies = Varies.NEVER
     sources: frozenset[int] = frozenset()
     is_offset: bool = False  # made from the time less many times, so each value is an edge
-    is_feature: bool = False  # made from the time by many weights
+    is_feature: bool = False  # made from the time or the state by many weights
     is_computed: bool = False  # made from the time, and not just the time itself
     switches: frozenset[Switch] = dataclasses.field(default=frozenset(), compare=False)
     turns: frozenset[Switch] = dataclasses.field(default=frozenset(), compare=False)
@@ -134,7 +136,8 @@ class _Finder:
         switches = frozenset().union(*[fact.switches for fact in facts])
         if varies >= Varies.WITH_STATE:
             self.note_uses(facts)
-            return _Fact(varies, switches=switches)
+            is_feature = any(x.is_feature and x.varies >= Varies.WITH_STATE for x in facts)
+            return _Fact(varies, is_feature=is_feature, switches=switches)
         return _Fact(
             varies,
             frozenset().union(*[fact.sources for fact in facts]),
@@ -187,12 +190,14 @@ class _Finder:
         fact = self.join(facts)
         if name == "stop_gradient":
             return dataclasses.replace(fact, sources=frozenset(), switches=frozenset())
+        if fact.varies == Varies.WITH_STATE and name in _PRODUCTS:
+            return dataclasses.replace(fact, is_feature=True)
         if fact.varies != Varies.WITH_TIME:
             return fact
         if name in ("eq", "ne", "is_finite", "equals_zero"):  # true or false at single points
             return dataclasses.replace(fact, varies=Varies.IN_STEPS)
         is_long_sum = name == "reduce_sum" and _size(operation.in_types[0]) > FEW
-        if is_long_sum or name in ("dot_general", "conv_general_dilated"):
+        if is_long_sum or name in _PRODUCTS:
             is_feature = fact.is_feature or not is_long_sum
             return dataclasses.replace(fact, is_feature=is_feature, turns=frozenset())
         pairs = zip(facts, operation.in_types, strict=True)
@@ -212,7 +217,7 @@ class _Finder:
             reads_state=fact.varies == Varies.WITH_STATE,
             reads_switch=any(not switch.is_kink for switch in fact.switches),
             is_of_layer=fact.is_feature and _size(result) > FEW,
-            is_plain=_size(result) <= FEW and not is_sharded,
+            is_whole=_size(result) < math.inf and not is_sharded,
             axis=operation.options["axes"][0] if name in ("argmax", "argmin") else 0,
             is_activation=name in COMPARISONS,
         )

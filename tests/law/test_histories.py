@@ -33,7 +33,7 @@ def test_histories_agree_with_eager_python(first):
 
 # Each fault, and what a history needs in order to show it.
 FAULTS = {
-    "no link is guarded": (guards.Guards, "lines", lambda *_: [], "trainer."),
+    "no link is guarded": (guards.Guards, "lines", lambda *_, **__: [], "trainer."),
     "writes go unnoticed": (Link, "has_changed", lambda _: False, "ticked()"),
     "containers are not entered": (Containers, "everything_in", lambda *_: [], "weights.append"),
     "a callback's module is not tied": (

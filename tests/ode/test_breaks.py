@@ -319,6 +319,31 @@ def test_a_thermostat_has_the_gradient_in_its_threshold():
 
 
 @pytest.mark.full_run
+def test_a_batch_of_thermostats_in_one_system_has_the_gradient_of_each():
+    def ends(points):  # the first ten switch at the same time
+        return solve(thermostat(points), jnp.full(24, 15.0), [0, 2])[-1]
+
+    points = jnp.stack([jnp.maximum(jnp.linspace(15, 24, 24), 18.6), jnp.full(24, 10.0)])
+    gradient = jax.jit(jax.grad(lambda points: ends(points).sum()))(points)
+    assert_near(gradient, jax.grad(lambda points: exact_thermostat(points).sum())(points), 1e-3)
+
+
+@pytest.mark.full_run
+def test_more_jumps_in_a_step_than_fit_give_nan_and_as_many_kinks_do_not():
+    def end(jump):
+        field = lambda y, t: jnp.where(y < 1, 1.0, 2 * y - 1 + jump)  # noqa: E731
+        return solve(field, jnp.zeros(2000), [0, 2], tol=1e-4)[-1].mean()
+
+    gradient = jax.jit(jax.grad(end))
+    assert np.isnan(
+        jax.jit(
+            jax.grad(lambda x: solve(thermostat((x, 10)), jnp.full(2000, 15.0), [0, 2])[-1, 0])
+        )(20.0)
+    )
+    assert_near(gradient(0.0), np.expm1(2) / 2, 1e-2)
+
+
+@pytest.mark.full_run
 def test_a_thermostat_that_chatters_has_a_value_and_no_gradient():
     def end(point):
         return solve(thermostat(point, outside=10.0), 15.0, [0, 2], tol=1e-4)[-1]

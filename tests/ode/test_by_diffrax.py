@@ -46,6 +46,25 @@ def test_an_implicit_solver_takes_few_steps_in_float32_at_any_rate():
 
 
 @pytest.mark.full_run
+@pytest.mark.parametrize("solver", [diffrax.Bosh3(), diffrax.Kvaerno5()], ids=["Bosh3", "Kvaerno5"])
+def test_a_weight_at_zero_has_its_gradient(solver):
+    def end(a):
+        field = lambda y, t: -0.1 * y + a * jnp.sin(5 * t)  # noqa: E731
+        return solve(field, 1.0, [0, 10], solver=solver, tol=1e-5)[-1]
+
+    exact = (0.1 * np.sin(50) - 5 * np.cos(50) + 5 * np.exp(-1)) / 25.01
+    assert_near(jax.grad(jax.jit(end))(0.0), exact, 1e-3)
+
+
+@pytest.mark.full_run
+def test_a_state_at_rest_has_its_gradient():
+    def end(y0):
+        return solve(decay, y0, [0, 1], 5.0, solver=diffrax.Tsit5(), tol=1e-5)[-1]
+
+    assert_near(jax.jit(jax.grad(end))(0.0), np.exp(-5), 1e-4)
+
+
+@pytest.mark.full_run
 def test_the_implicit_adjoint_gives_the_gradient_of_a_steady_state():
     def steady(supply):
         options = {

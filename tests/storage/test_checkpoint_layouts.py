@@ -149,10 +149,10 @@ def test_bad_options(published, options, phrase):
 
 
 def test_a_layout_holds_the_model_and_one_entry(published):
-    size, weight = 2**20, np.ones((512, 512))
+    size, weight = 2**22, np.ones((1024, 1024))  # large beside what tracing takes
     names = [f"{side}.{i}.weight" for side in ("left", "right") for i in range(4)]
     path = published(dict.fromkeys(names, weight))
-    layer = lambda key: nn.Linear(512, 512, use_bias=False, key=key)  # noqa: E731
+    layer = lambda key: nn.Linear(1024, 1024, use_bias=False, key=key)  # noqa: E731
     model = abstract(lambda: Pair(nn.Stack(layer, 4, key=key()), [layer(key()) for _ in range(4)]))
     tracemalloc.start()
     om.load(path, model, layout="torch")

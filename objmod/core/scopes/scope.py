@@ -100,7 +100,8 @@ class Scope:
         self.outer_trace = current_trace()
         self.trace: Any = None
         self.mesh: Any = None
-        self.id_object = object()  # for modules to hold; the scope itself keeps a trace alive
+        # For modules to hold, since the scope itself keeps a trace alive. It holds the outer ones.
+        self.id_object: list[Any] = [self.parent.id_object] if self.parent else []
         self.overlays: dict[int, Overlay] = {}
         self.aliases: dict[int, Alias] = dict(self.parent.aliases) if self.parent else {}
         self.touched: dict[int, Node] = {}
@@ -152,6 +153,12 @@ class Scope:
 
     def made(self, module: Node) -> bool:
         return module._objmod_home.scope is self.id_object
+
+    def made_at_any_depth(self, module: Node) -> bool:
+        found: Any = module._objmod_home.scope
+        while found and found is not self.id_object:
+            found = found[0]
+        return found is self.id_object
 
     def is_outside(self, module: Node) -> bool:
         """Whether `module` existed before the scope, or stands in for one that did."""

@@ -59,7 +59,7 @@ def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
         arguments = callee.flatten(args, kwargs)
         given = set(map(id, arguments.modules))
         used = {id(module): module for module in [*staged.touched, *staged.outcome.kept]}
-        captured = [module for module in used.values() if id(module) not in given]
+        captured = [x for x in used.values() if id(x) not in given and not _is_own(staged, x)]
         call = Call(arguments, flatten_captured(arguments, captured), callee.leaves.statics)
         edited = _edited_meanwhile(seen, staged, call)
         kept = kept_by(staged.jaxpr)
@@ -80,6 +80,11 @@ def trace(callee: Callee, args: Any, kwargs: Any) -> Trace:
         obstacle = obstacle or _passing_obstacle(link, edited, staged)
         entry.is_reusable = obstacle is None
         return Trace(entry, call, obstacle, guarding.unseen is not None)
+
+
+def _is_own(staged: StagedCall, module: Node) -> bool:
+    """Whether an inner transform made it, and it outlived that only as a library's skeleton."""
+    return staged.scope.made_at_any_depth(module) and not flatten_unchecked(module).slots
 
 
 def _passing_obstacle(link: str | None, module: str | None, staged: StagedCall) -> Obstacle | None:
