@@ -49,7 +49,7 @@ WAYS = {
         ("method as the term", diffrax.BacksolveAdjoint),
     ],
 )
-@pytest.mark.full_run(but="method as the term-BacksolveAdjoint")
+@pytest.mark.full_run
 def test_exponential_decay_and_its_derivative_in_a_childs_weight(way, adjoint):
     @om.filter_jit
     @om.filter_value_and_grad

@@ -63,6 +63,7 @@ def test_the_closed_forms_are_exact_without_probes():
     assert_close(gradient, -np.eye(2), 1e-4)
 
 
+@pytest.mark.full_run
 def test_a_probe_is_fixed_for_one_solve_and_its_gradient():
     _, changes, gradient = run(linear_flow())
     products = probe_products(changes)

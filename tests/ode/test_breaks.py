@@ -137,6 +137,7 @@ def test_random_breaks_through_diffrax_match_scipy(x64):
     assert_right_in_random_cases(("reverse",), solver=diffrax.Tsit5())
 
 
+@pytest.mark.full_run
 def test_a_brief_infusion_is_found_and_its_edges_get_gradients():
     def end(edges):
         return om.filter_odeint(

@@ -233,6 +233,7 @@ def test_padded_times_hmax_and_the_count_of_evaluations(options):
     assert_near(stats.evaluations, len(asked), 0)
 
 
+@pytest.mark.full_run
 def test_a_layer_takes_a_solver_and_gains_no_array():
     layer = nn.NeuralODE(Gain(-1), autonomous=True, solver=diffrax.Bosh3(), dt0=f32(0.1))
     y, stats = om.filter_jit(layer)(1.0, stats=True)

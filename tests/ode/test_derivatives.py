@@ -65,6 +65,7 @@ def test_a_third_derivative(x64):
     assert_near(jax.jit(jax.grad(jax.grad(jax.grad(end))))(0.5), -8 / np.e, 1e-7)
 
 
+@pytest.mark.full_run
 def test_padded_and_reversed_lanes_have_the_right_gradients(x64):
     times = [[0, 0.5, 1], [0, 0.5, 0.5], [1, 1, 2], [1, 1, 1], [1.5, 1, 0.2]]
     points = np.array([[0.7, -0.8, *ts] for ts in times])

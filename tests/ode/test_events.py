@@ -99,7 +99,7 @@ def test_an_event_without_a_reset_ends_the_solve_with_derivatives():
 
 
 @pytest.mark.parametrize("direction", [-1, 0, 1])
-@pytest.mark.full_run(but="0")
+@pytest.mark.full_run
 def test_crossings_that_change_nothing_are_each_counted_once(direction):
     """`y` is a polynomial, so it would allow one step for all of them."""
     event = om.Event(lambda y, t: jnp.sin(5 * y) - 0.99, lambda y, t: y, direction, max_events=12)

@@ -39,7 +39,7 @@ def test_leapfrog_keeps_the_energy_for_5000_units_of_time():
 
 
 @pytest.mark.parametrize("checkpoints", [3, 32])
-@pytest.mark.full_run(but="32")
+@pytest.mark.full_run
 def test_values_and_derivatives_are_those_of_a_hand_written_scan(checkpoints):
     def field(y, t, rate):
         return jnp.sin(t) - rate * y**2

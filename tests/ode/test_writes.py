@@ -22,7 +22,7 @@ def test_each_evaluation_starts_from_the_state_before_the_solve():
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, om.filter_jit], ids=["eager", "jit"])
-@pytest.mark.full_run(but="jit")
+@pytest.mark.full_run
 def test_once_keeps_the_writes_of_one_evaluation_at_the_start(transform):
     def field(y, t, model):
         model.right.append(model.left.left(y + t))

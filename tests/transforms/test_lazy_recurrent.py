@@ -65,6 +65,7 @@ def test_a_replica_equals_the_model_built_alone_and_run_by_python_loops(ensemble
         assert_same(replica(models, index), alone)
 
 
+@pytest.mark.full_run
 def test_first_use_gives_the_dry_runs_weights_and_the_state_of_python_loops(ensemble):
     models = om.filter_vmap(lambda key: on_first_use(SIZE, CLASSES, IMAGE, key))(keys(REPLICAS))
     assert_same(om.state(models, om.Param), om.state(ensemble, om.Param))

@@ -176,6 +176,7 @@ def test_a_cached_jit_of_a_bound_method_is_not_stale():
 
 
 @long_lived
+@pytest.mark.full_run
 def test_a_long_lived_vector_field_of_plain_odeint_is_not_stale():
     gain = Gain(2)
 
