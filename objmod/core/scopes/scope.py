@@ -89,6 +89,15 @@ class Alias(NamedTuple):
     originals: dict[int, Node]  # by the id of each stand-in of the same call
 
 
+class _ScopeId:
+    """What a module holds of the scope that made it. The scope itself would keep a trace alive."""
+
+    __slots__ = ("outer",)
+
+    def __init__(self, outer: "_ScopeId | None"):
+        self.outer = outer
+
+
 class Scope:
     """Make it outside JAX's transform and `run` it inside, so that it knows both traces."""
 
@@ -100,8 +109,7 @@ class Scope:
         self.outer_trace = current_trace()
         self.trace: Any = None
         self.mesh: Any = None
-        # For modules to hold, since the scope itself keeps a trace alive. It holds the outer ones.
-        self.id_object: list[Any] = [self.parent.id_object] if self.parent else []
+        self.id_object = _ScopeId(self.parent.id_object if self.parent else None)
         self.overlays: dict[int, Overlay] = {}
         self.aliases: dict[int, Alias] = dict(self.parent.aliases) if self.parent else {}
         self.touched: dict[int, Node] = {}
@@ -156,8 +164,8 @@ class Scope:
 
     def made_at_any_depth(self, module: Node) -> bool:
         found: Any = module._objmod_home.scope
-        while found and found is not self.id_object:
-            found = found[0]
+        while found is not None and found is not self.id_object:
+            found = found.outer
         return found is self.id_object
 
     def is_outside(self, module: Node) -> bool:
