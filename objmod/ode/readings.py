@@ -143,14 +143,18 @@ class Reader:
         self, is_held: Bool[Array, " values"], earlier: Sequence[Reading], *inputs: Any
     ) -> list[Any]:
         """The field's outputs, where the values that are held stay as they were `earlier`."""
-        ends = np.cumsum([reading.side.size for reading in earlier])[:-1]
-        pairs = zip(jnp.split(is_held, ends), stop_gradient([*earlier]), strict=True)
-        hints = [(flags.reshape(reading.side.shape), reading) for flags, reading in pairs]
+        hints = [*zip(_by_switch(is_held, earlier), stop_gradient([*earlier]), strict=True)]
         return evaluate(self.field, self.plan, inputs, _hold, hints)[0]
 
 
 def joined(arrays: Sequence[Array]) -> Shaped[Array, " values"]:
     return jnp.concatenate([array.ravel() for array in arrays])
+
+
+def _by_switch(flags: Bool[Array, " values"], readings: Sequence[Reading]) -> list[Array]:
+    """The inverse of `joined`."""
+    parts = jnp.split(flags, np.cumsum([reading.side.size for reading in readings])[:-1])
+    return [part.reshape(reading.side.shape) for part, reading in zip(parts, readings, strict=True)]
 
 
 def flipped(first: Sequence[Reading], second: Sequence[Reading]) -> Bool[Array, " values"]:
@@ -162,12 +166,11 @@ def mixed(
 ) -> list[Reading]:
     def mix(flags: Array, a: Reading, b: Reading) -> Reading:
         def pick(x: Any, y: Any) -> Any:
-            return jnp.where(flags.reshape(x.shape), x, y) if x.shape == a.side.shape else x
+            return jnp.where(flags, x, y) if x.shape == a.side.shape else x
 
         return a._replace(side=pick(a.side, b.side), result=pick(a.result, b.result))
 
-    ends = np.cumsum([reading.side.size for reading in first])[:-1]
-    return [*map(mix, jnp.split(is_first, ends), first, second)]
+    return [*map(mix, _by_switch(is_first, first), first, second)]
 
 
 def differ(first: Any, second: Any) -> Bool[Array, ""]:
