@@ -62,6 +62,7 @@ Skeleton: TypeAlias = Any
 _LIST, _TUPLE = Form(list), Form(tuple)
 ARRAY = "array"
 MODULE = "module"
+_EMPTY = {list: Branch(_LIST, ()), tuple: Branch(_TUPLE, ()), dict: Branch(Form(dict, (), ()), ())}
 
 # Filled as types are met: looking a type up here is far cheaper than `isinstance(x, jax.Array)`.
 array_types: set[type] = set()
@@ -185,12 +186,17 @@ class Leaves:
         self.statics: list[Any] = []
 
     def add(self, tree: Any, policy: Policy = ARGUMENT) -> Skeleton:
-        if type(tree) in array_types:
+        if (cls := type(tree)) in array_types:
             self.arrays.append(tree)
             return ARRAY
         if isinstance(tree, Node):
             self.modules.append(tree)
             return MODULE
+        if cls in ATOMS:
+            self.statics.append(tree)
+            return Static(fingerprint(tree, policy))
+        if cls in _EMPTY and not tree:  # as most calls' keywords are
+            return _EMPTY[cls]
         if opened := open_container(tree):
             form, children = opened
             settings = ()

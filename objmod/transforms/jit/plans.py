@@ -30,18 +30,28 @@ class Plans:
         self._unused = [0]  # a list, so that a plan can reset it
         _everyones.add(weakref.ref(self, _everyones.discard))
 
+    @property
+    def are_idle(self) -> bool:
+        """Whether each call seems to bring a new model, which no plan can serve."""
+        return self._unused[0] >= _MOST_UNUSED
+
     def run_filed(self, sources: Sources) -> Any:
         """The result of a plan that is not among the recent ones, or `MISS`."""
         recent = self.recent  # `_drop` replaces the list, so a dead module's plan cannot return
-        for plan in self._filed.get(_signature(sources), ()) if self._filed else ():
+        if not self._filed or self.are_idle:
+            return MISS
+        for plan in self._filed.get(_signature(sources), ()):
             if plan not in recent and (result := plan(sources.args, sources.kwargs)) is not MISS:
                 _put_first(plan, recent)
                 return result
         return MISS
 
     def is_worth_making(self, modules: list[Node]) -> bool:
-        """Where each call seems to bring a new model, a plan waits until one comes back."""
-        if self._unused[0] < _MOST_UNUSED or not modules or id(modules[0]) in self._seen:
+        """While the plans are idle, a new one waits until a model comes back."""
+        if not self.are_idle:
+            return True
+        if not modules or id(modules[0]) in self._seen:
+            self._unused[0] = 0
             return True
         self._seen[id(modules[0])] = modules[0]
         return False
