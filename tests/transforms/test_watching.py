@@ -37,6 +37,39 @@ SEEN = {
         def read(): return str(s.rate)[0] == '-'
         ---
         s.rate = -0.0""",
+    "an attribute of an array": """
+        class Length(np.ndarray): ...
+        q = np.ones(5000).view(Length); q.unit = 1
+        def read(): return sum(map(lambda x: x.unit, [q]))
+        ---
+        q.unit = 2""",
+    "a global of an array's method": """
+        class Length(np.ndarray):
+            def unit(self): return n
+        n, q = 1, np.ones(2).view(Length)
+        def read(): return q.unit()
+        ---
+        n = 2""",
+    "a masked array's mask": """
+        m = np.ma.array([1, 2], mask=False)
+        def read(): return int(m.sum())
+        ---
+        m[0] = np.ma.masked""",
+    "a plain array for a masked one": """
+        m = np.ma.array([1, 2], mask=[True, False])
+        def read(): return int(m.sum())
+        ---
+        m = m.data""",
+    "a poly1d": "p = np.poly1d([1, 2])\ndef read(): return int(p(2))\n---\np[0] = 5",
+    "a polynomial": """
+        p = np.polynomial.Chebyshev([1, 2])
+        def read(): return int(p(2))
+        ---
+        p.coef[0] = 5""",
+    "a new subclass": """
+        def read(): return len(Holder.__subclasses__())
+        ---
+        class Other(Holder): ...""",
     "a helper's global": "n = 1\ndef get(): return n\ndef read(): return get()\n---\nn = 2",
     "a global that hides a builtin": "def read(): return abs(-1)\n---\nabs = lambda x: 7",
     "a local alias": "def read():\n t = s\n u = t\n return u.rate\n---\ns.rate = 2",

@@ -23,7 +23,7 @@ from objmod.core.closures.flows import (
     is_token,
 )
 from objmod.core.closures.links import CONTAINERS, UNBOUND, Link, namespace_source
-from objmod.core.closures.values import has_state, is_leaf
+from objmod.core.closures.values import has_state, is_leaf, is_numpy_object
 
 
 def is_watched_class(cls: type) -> bool:
@@ -63,10 +63,15 @@ class Attributes(Containers, abc.ABC):
             self.passed.add(holder)
             is_template = type(holder) is str and name.startswith("format")
             found.add(self.token(Bound, str.format, holder) if is_template else UNKNOWN)
+            if is_numpy_object(holder) and not is_trusted(holder):
+                self.from_instance(holder, name, found)
         elif name == "__dict__" and namespace_source(holder):
             found.add(self.namespace(holder))
         elif name == "__class__":
             found.add(self.watch(holder, links.TYPE))
+        elif name == "__subclasses__" and issubclass(type(holder), type):
+            self.passed.add(self.watch(holder, links.SUBCLASSES))
+            found.add(UNKNOWN)
         elif issubclass(type(holder), type):
             if not self._from_class(holder, name, None, found) or is_special(name):
                 found.add(UNKNOWN)

@@ -132,6 +132,7 @@ TARGET = Source("{holder}()")  # of a weak reference
 PROXIED = Source("proxied({holder})")
 SETTING = Source("setting({holder})")  # of a context variable
 REFERENTS = Source("(*get_referents({holder}),)", is_view=True)  # what C code holds
+SUBCLASSES = Source("(*type.__subclasses__({holder}),)", is_view=True)
 OBJECTS = Source("(*{holder}.flat,)", is_view=True)  # in a NumPy array
 
 # A *namespace* is the dict of an object's attributes, or of a function's globals.

@@ -26,7 +26,7 @@ from objmod.core.closures.flows import (
 )
 from objmod.core.closures.links import CONTAINERS, Link
 from objmod.core.closures.searching import users_parts
-from objmod.core.closures.values import has_state, is_leaf
+from objmod.core.closures.values import has_state, is_leaf, is_numpy_object
 
 _STREAMS = Iterator, np.random.Generator, np.random.RandomState
 _READING_BY_NAME = getattr, hasattr, vars, id, operator.attrgetter, operator.methodcaller
@@ -64,6 +64,9 @@ class Passing(Crowds):
             for flow in value.flows:
                 flow.each(self.passed.add)
             return
+        if is_numpy_object(value):
+            self.watch(value, links.TYPE)
+            self.data_in(value).each(self.passed.add)
         if value is UNKNOWN or value is MODULE or is_leaf(value):
             is_large = issubclass(cls, np.ndarray) and not links.is_small_array(value)
             if is_large and value.flags.writeable:

@@ -16,6 +16,7 @@ from objmod.core.closures.flows import is_token
 from objmod.core.closures.links import CONTAINERS, MOST_ITEMS, UNBOUND, is_small_array
 
 _CONSTANTS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+_NUMPYS = np.ndarray, np.poly1d, *np.polynomial.Polynomial.__bases__
 _MOST_LISTED = 8  # a longer run of constants is compared as one value, which is quicker
 
 
@@ -40,6 +41,11 @@ def is_leaf(value: Any) -> bool:
     if issubclass(type(value), np.ndarray):
         return not value.dtype.hasobject or value.size > MOST_ITEMS
     return is_constant(value) or is_jax_array(type(value)) or is_small_array(value)
+
+
+def is_numpy_object(value: Any) -> bool:
+    """Whether it is an array or a polynomial with attributes, as a masked array has its mask."""
+    return issubclass(type(value), _NUMPYS) and type(value).__dictoffset__ != 0
 
 
 @functools.cache
