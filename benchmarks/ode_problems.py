@@ -76,19 +76,22 @@ class Problem(NamedTuple):
         return lambda found: float(np.linalg.norm(flat(found) - exact) / np.linalg.norm(exact))
 
 
-def flow(lanes: int = 256, width: int = 64, embeds_time: bool = False) -> Problem:
+def flow(lanes: int = 256, width: int = 64, embeds_time: bool = False, hard: int = 0) -> Problem:
     """A continuous normalizing flow, with one solve and one random probe for each example.
 
-    Its network takes the time itself, or with `embeds_time` its sine and cosine.
+    Its network takes the time itself, or with `embeds_time` its sine and cosine. The first
+    `hard` examples also spin fast, and so need about ten times the steps.
     """
 
     def loss(weights: Any, data: Any, solve: Solve) -> Any:
-        def log_density(x: Any, probe: Any) -> Any:
+        def log_density(x: Any, probe: Any, spin: Any) -> Any:
             def field(state: Any, t: Any) -> Any:
                 clock = jnp.stack([jnp.sin(t), jnp.cos(t)]) if embeds_time else t
                 velocity, pull_back = jax.vjp(
                     lambda z: mlp(weights, jnp.append(z, clock)), state[0]
                 )
+                if hard:
+                    velocity += spin * jnp.stack([-state[0][1], state[0][0]])
                 return velocity, pull_back(probe)[0] @ probe
 
             zs, changes = solve(field, (x, jnp.zeros(())), jnp.array([0.0, 3.0]))
@@ -97,7 +100,8 @@ def flow(lanes: int = 256, width: int = 64, embeds_time: bool = False) -> Proble
         return -jax.vmap(log_density)(*data).mean()
 
     random = np.random.default_rng(1)
-    data = random.normal(size=(lanes, 2)), random.choice([-1.0, 1.0], (lanes, 2))
+    spins = np.where(np.arange(lanes) < hard, 12.0, 0.0)
+    data = random.normal(size=(lanes, 2)), random.choice([-1.0, 1.0], (lanes, 2)), spins
     return Problem(layers([3 + embeds_time, width, width, 2]), data, loss)
 
 

@@ -15,6 +15,7 @@ from objmod.nn.ode import NeuralODE
 from objmod.nn.parameters import floating, widened
 from objmod.ode.failure import are_in_order
 from objmod.ode.options import checked_times
+from objmod.ode.system import read_row
 
 _NOT_OPTIONS = "autonomous", "breaks", "at_break", "event", "hmax", "dt0"
 _MOST_KNOTS = 128  # that get a checkpoint each; a longer tape takes long to search
@@ -127,18 +128,21 @@ class NeuralCDE(NeuralODE):
 
         def slope(y: Any, place: Any) -> Any:
             index = jnp.clip(place.astype(jnp.int32), 0, rises.shape[0] - 1)
-            rate, share = rises[index], (place - index.astype(place.dtype)).astype(rises.dtype)
+            rate, share = (
+                read_row(rises, index),
+                (place - index.astype(place.dtype)).astype(rises.dtype),
+            )
             if bends is not None:
-                rate += bends[index] * (1 - share) * (1 - 3 * share)
+                rate += read_row(bends, index) * (1 - share) * (1 - 3 * share)
             matrix = self._matrix(y, channels)
             return jnp.sum(matrix * rate[..., None, :].astype(matrix.dtype), -1)
 
         # The solver's time counts the samples, so it is never too coarse, however close they are.
         places = jnp.arange(count, dtype=times.dtype)
+        places = jnp.where(are_in_order(times), places, jnp.nan)
         changes: dict[str, Any] = {} if self.method else {"breaks": places}
         if not (self.method or self.solver) and isinstance(count, int):
             changes["checkpoints"] = self.checkpoints + min(count, _MOST_KNOTS)
-        places = jnp.where(are_in_order(times), places, jnp.nan)
         ys, counts = self._solve(slope, y0, places, **changes)
         last = jnp.minimum(counts.t.astype(jnp.int32), times.shape[0] - 2)
         share = counts.t - last.astype(times.dtype)

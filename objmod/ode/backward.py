@@ -14,22 +14,39 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
+from objmod.core.base.kinds import is_inexact
 from objmod.ode import jumps
+from objmod.ode.busy import in_busy_lanes
 from objmod.ode.crossings import Point
 from objmod.ode.failure import Report, succeeded
-from objmod.ode.forward import Position, Solved, attempt, end_of_step, following, step_between
+from objmod.ode.forward import (
+    Position,
+    Solved,
+    Trial,
+    attempt,
+    end_of_step,
+    following,
+    step_between,
+    trials,
+)
 from objmod.ode.inputs import Inputs
 from objmod.ode.jumps import Jump, Moment
-from objmod.ode.step import State, Step, Time, interpolate
+from objmod.ode.step import State, Step, Time, interpolate, to_interpolate
 from objmod.ode.system import System, choose, direction, has_interior, read_row, with_row
 from objmod.ode.tape import Record, Tape, last_where
 from objmod.ode.unreached import with_stand_ins
 
 
 def _redo(
-    system: System, inputs: Inputs, at: Position, is_running: Any, end: Any, event_ts: Any
+    system: System,
+    inputs: Inputs,
+    at: Position,
+    trial: Trial,
+    is_running: Any,
+    end: Any,
+    event_ts: Any,
 ) -> Any:
-    tried = attempt(system, inputs, at, event_ts)
+    tried = attempt(system, inputs, at, trial, event_ts)
     overshoots = tried.accepted & (direction(inputs.ts) * (at.target - end) > 0)
     accepted = is_running & tried.accepted & ~overshoots
     moved = following(system, inputs, at, tried, Point(tried.step.y1, tried.step.t1), event_ts)
@@ -74,8 +91,11 @@ def _refill(
 
     def one_round(carry: Any) -> Any:
         at, is_running, is_lost, tape = carry
+        trial = trials(system, inputs, at, event_ts, is_running, is_rare=True)
         redo = system.map(functools.partial(_redo, system))
-        at, is_running, is_lost_now, record = redo(inputs, at, is_running, remaining.end, event_ts)
+        at, is_running, is_lost_now, record = redo(
+            inputs, at, trial, is_running, remaining.end, event_ts
+        )
         tape = tape.with_top(record).pushed(system.any(record.accepted) & system.any(is_running))
         return at, is_running, is_lost | is_lost_now, tape
 
@@ -120,9 +140,7 @@ def _retake(
 class _Varied(NamedTuple):
     """What the gradient is taken of, besides `y0` and the interior times; or that gradient."""
 
-    ends: (
-        Float[Array, "*lanes 2"] | None
-    )  # `None` unless it is asked for, as the field may have none
+    ends: Float[Array, "*lanes 2"] | None  # only if it is asked for, as the field may have none
     args: dict[int, Any]
 
     def within(self, inputs: Inputs) -> Inputs:
@@ -195,7 +213,7 @@ def _masked(system: System, inputs: Inputs, flags: Any, new: State, old: State) 
 
 def _read_outputs(
     system: System, inputs: Inputs, step: Step, record: Record, ys_bar: State, *carry: Any
-) -> tuple[Int[Array, "*lanes"], Float[Array, "*lanes times"], Step]:
+) -> tuple[Int[Array, "*lanes"], Float[Array, "*lanes times"] | None, Step]:
     """Pull the cotangents at the interior times within the step back to it, and to those times."""
 
     def read(
@@ -205,7 +223,7 @@ def _read_outputs(
         t = jnp.where(due, read_row(inputs.ts, index), step.t1)
         cotangent = [jnp.where(due, read_row(y, index), 0) for y in ys_bar]
         more, t_bar = jax.vjp(interpolate, step, t)[1](cotangent)
-        ts_bar = with_row(bars[0], t_bar, jnp.where(due, index, 0))
+        ts_bar = None if bars[0] is None else with_row(bars[0], t_bar, jnp.where(due, index, 0))
         return index - due, ts_bar, jax.tree.map(jnp.add, bars[1], more)
 
     def is_due(inputs: Inputs, record: Record, index: Any) -> Any:
@@ -218,16 +236,71 @@ def _read_outputs(
     )
 
 
-class _Undoing(NamedTuple):
-    """Each `x_bar` is the gradient so far with respect to `x`."""
+class _Bars(NamedTuple):
+    """The gradients so far that each lane has of its own."""
 
+    unread: Int[Array, "*lanes"]  # the index of the last interior time that is yet to be undone
+    y: State
+    # These two are `None` unless the times' gradient is asked for.
+    interior: Float[Array, "*lanes times"] | None
+    ends: Float[Array, "*lanes 2"] | None
+
+
+class _ToUndo(NamedTuple):
+    record: Record
+    is_used: Bool[Array, "*lanes"]
+    event_ts: Float[Array, "*lanes events"] | None
+    solved_bar: Solved
+
+
+def _undo(
+    system: System, inputs: Inputs, given: _ToUndo, was: _Bars, args_bar: dict[int, Any]
+) -> tuple[_Bars, dict[int, Any]]:
+    """The gradients as they are before the records' steps, and the jumps at their starts."""
+    record, is_used, event_ts, (ys_bar, delays_bar) = given
+    ends = None if was.ends is None else _ends(inputs.ts)
+    varied = _Varied(ends, {i: inputs.args[i] for i in args_bar})
+    made = _Jumps(system, inputs, record, is_used, event_ts)
+    y = made.make(record.y)
+
+    def take(y: State, varied: _Varied) -> Step:
+        retake = system.map(functools.partial(_retake, system))
+        return retake(varied.within(inputs), y, record, is_used, event_ts)
+
+    y1_bar = _masked(system, inputs, is_used, was.y, [*map(jnp.zeros_like, y)])
+    index, interior_bar = was.unread, was.interior
+    if has_interior(inputs.ts):
+        step, pull_back = jax.vjp(lambda *x: _to_read(system, take(*x)), y, varied)
+        index, interior_bar, step_bar = _read_outputs(
+            system, inputs, step, record, ys_bar, index, interior_bar
+        )
+        bars = pull_back(step_bar._replace(y1=jax.tree.map(jnp.add, step_bar.y1, y1_bar)))
+    else:
+        bars = jax.vjp(lambda *x: take(*x).y1, y, varied)[1](y1_bar)
+    y_bar = _masked(system, inputs, is_used, bars[0], was.y)
+    varied_bar = jax.tree.map(jnp.add, _Varied(was.ends, args_bar), bars[1])
+    y_bar, varied_bar = made.undo(varied, delays_bar, (y_bar, varied_bar))
+    return _Bars(index, y_bar, interior_bar, varied_bar.ends), varied_bar.args
+
+
+def _to_read(system: System, step: Step) -> Step:
+    """At its very ends a step is read without its last slope, which saves an evaluation."""
+    if system.equation.stops_at_times and not system.moves_times:
+        zeros = [*map(jnp.zeros_like, step.y0)]
+        step = step._replace(first_slope=zeros, last_slope=zeros, bulge=zeros)
+    return to_interpolate(step)
+
+
+def _ends(ts: Float[Array, "*lanes times"]) -> Float[Array, "*lanes 2"]:
+    return jnp.stack([ts[..., 0], ts[..., -1]], -1)
+
+
+class _Undoing(NamedTuple):
     tape: Tape
     remaining: _Remaining
-    unread: Int[Array, "*lanes"]  # the index of the last interior time that is yet to be undone
     is_lost: Bool[Array, "*lanes"]
-    y_bar: State
-    interior_bar: Float[Array, "*lanes times"]
-    varied_bar: _Varied
+    bars: _Bars
+    args_bar: dict[int, Any]
 
 
 def gradient(
@@ -254,34 +327,17 @@ def gradient(
         tape, is_lost = _refill(system, inputs, was.tape, was.remaining, was.is_lost, event_ts)
         record = _last_step(system, inputs, tape, was.remaining)
         y, is_used = system.map(prepare)(inputs, record, report)
-        made = _Jumps(system, inputs, record, is_used, event_ts)
-        y = made.make(y)
-
-        def take(y: State, varied: _Varied) -> Step:
-            retake = system.map(functools.partial(_retake, system))
-            return retake(varied.within(inputs), y, record, is_used, event_ts)
-
-        y1_bar = _masked(system, inputs, is_used, was.y_bar, [*map(jnp.zeros_like, y)])
-        index, interior_bar = was.unread, was.interior_bar
-        if has_interior(inputs.ts):
-            step, pull_back = jax.vjp(lambda *x: _to_interpolate(take(*x)), y, varied)
-            index, interior_bar, step_bar = _read_outputs(
-                system, inputs, step, record, ys_bar, index, interior_bar
-            )
-            bars = pull_back(step_bar._replace(y1=jax.tree.map(jnp.add, step_bar.y1, y1_bar)))
-        else:
-            bars = jax.vjp(lambda *x: take(*x).y1, y, varied)[1](y1_bar)
-        y_bar = _masked(system, inputs, is_used, bars[0], was.y_bar)
-        varied_bar = jax.tree.map(jnp.add, was.varied_bar, bars[1])
-        y_bar, varied_bar = made.undo(varied, solved_bar.delays, (y_bar, varied_bar))
-        is_finished = is_lost | (record.accepted & (record.t == ends[..., 0]))
+        given = _ToUndo(record._replace(y=y), is_used, event_ts, solved_bar)
+        undo = functools.partial(_undo, system)
+        bars = in_busy_lanes(system, undo, is_used, inputs, given, was.bars, was.args_bar)
+        is_finished = is_lost | (record.accepted & (record.t == inputs.ts[..., 0]))
         end = jnp.where(record.accepted, stop_gradient(record.t), was.remaining.end)
         remaining = _Remaining(end, was.remaining.has_steps & ~is_finished)
         # After the loop, this would be one more kernel for each gradient.
         factor = jnp.where(system.any(is_lost), jnp.nan, 1)
-        bars = jax.tree.map(lambda x: x * factor.astype(x.dtype), (y_bar, interior_bar, varied_bar))
+        bars = jax.tree.map(lambda x: x * factor.astype(x.dtype) if is_inexact(x) else x, bars)
         tape = tape.trimmed(system.any(system.map(_is_before)(inputs, tape.rows.t, remaining)))
-        return _Undoing(tape, remaining, index, is_lost, *bars)
+        return _Undoing(tape, remaining, is_lost, *bars)
 
     def seed(inputs: Inputs, report: Report, ys_bar: State) -> tuple[Any, State]:
         is_ok, end = succeeded(report.status), report.time
@@ -289,38 +345,34 @@ def gradient(
             end = jnp.where(is_ok, direction(inputs.ts) * jnp.inf, end)
         return end, [jnp.where(is_ok, y[-1], 0) for y in ys_bar]
 
-    def conclude(_: Inputs, y_bar: State, ends_bar: Any, ts_bar: Any, ys_bar: State) -> Any:
+    def conclude(inputs: Inputs, y_bar: State, ends_bar: Any, ts_bar: Any, ys_bar: State) -> Any:
         is_first_its_own = jnp.asarray(count) > 1
-        y0_bar = [a + jnp.where(is_first_its_own, b[0], 0) for a, b in zip(y_bar, ys_bar)]  # noqa: B905
-        return y0_bar, ts_bar.at[0].set(ends_bar[0]).at[-1].add(
-            ends_bar[1]
-        ) if wants_times else ts_bar
+        pairs = zip(y_bar, ys_bar, strict=True)
+        y0_bar = [a + jnp.where(is_first_its_own, b[0], 0) for a, b in pairs]
+        if not wants_times:
+            return y0_bar, jnp.zeros_like(inputs.ts)
+        return y0_bar, ts_bar.at[0].set(ends_bar[0]).at[-1].add(ends_bar[1])
 
     def stand_ins(y0: State, ts: Any, chosen: dict[int, Any]) -> State:
         mapped = system.map(functools.partial(with_stand_ins, is_weighted=False))
         given = inputs._replace(y0=y0, ts=ts).with_args(chosen)
         return mapped(given, [*map(jnp.zeros_like, ys_bar)], report)
 
-    ends = jnp.stack([inputs.ts[..., 0], inputs.ts[..., -1]], -1)
-    varied = _Varied(ends if wants_times else None, {i: inputs.args[i] for i in wanted})
-    *by_stand_ins, args_bar = jax.vjp(stand_ins, inputs.y0, inputs.ts, varied.args)[1](ys_bar)
+    chosen = {i: inputs.args[i] for i in wanted}
+    *by_stand_ins, args_bar = jax.vjp(stand_ins, inputs.y0, inputs.ts, chosen)[1](ys_bar)
     end, y_bar = system.map(seed)(inputs, report, ys_bar)
+    unread = jnp.clip(report.reached - 1, 0, jnp.maximum(count - 2, 0)).astype(jnp.int32)
+    times_bars = [jnp.zeros_like(x) if wants_times else None for x in (inputs.ts, _ends(inputs.ts))]
     start = _Undoing(
         tape,
         _Remaining(end, report.steps > 0),
-        jnp.clip(report.reached - 1, 0, jnp.maximum(count - 2, 0)).astype(jnp.int32),
         jnp.zeros_like(report.status, bool),
-        y_bar,
-        jnp.zeros_like(inputs.ts),
-        _Varied(jnp.zeros_like(ends) if wants_times else None, args_bar),
+        _Bars(unread, y_bar, *times_bars),
+        args_bar,
     )
-    done = jax.lax.while_loop(lambda was: system.any(was.remaining.has_steps), undo_round, start)
-    ends_bar, args_bar = done.varied_bar
-    by_steps = system.map(conclude)(inputs, done.y_bar, ends_bar, done.interior_bar, ys_bar)
+    *_, bars, args_bar = jax.lax.while_loop(
+        lambda was: system.any(was.remaining.has_steps), undo_round, start
+    )
+    by_steps = system.map(conclude)(inputs, bars.y, bars.ends, bars.interior, ys_bar)
     y0_bar, ts_bar = jax.tree.map(jnp.add, [*by_steps], by_stand_ins)
     return Inputs(y0_bar, ts_bar, None, [*map(args_bar.get, range(len(inputs.args)))])  # pyright: ignore
-
-
-def _to_interpolate(step: Step) -> Step:
-    """The step without what only its control reads, whose gradient would be zeros."""
-    return step._replace(error=[], offset=[], slope_offset=[])

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from objmod.ode.inputs import Inputs
 from objmod.ode.readings import differ
-from objmod.ode.step import Time
+from objmod.ode.step import Time, unfused
 from objmod.ode.system import System, direction, least_step
 
 _SAMPLES = 16  # between two turns a value may still rise and fall, if it is a sum of others
@@ -69,7 +69,8 @@ def _first_found(system: System, inputs: Inputs, t: Time, target: Time) -> Time:
     shares = np.linspace(0, 1, _SAMPLES + 1, dtype=t.dtype)
     points = jnp.where(shares == 1, stop, start + shares * (stop - start))
     is_past = system.at_each(has_changed, points[1:]) & (direction(inputs.ts) * (stop - start) > 0)
-    is_clear = jnp.concatenate([jnp.ones_like(is_past[:1]), jnp.cumsum(is_past) == 0])
+    places = np.arange(_SAMPLES + 1, dtype=np.int32)
+    is_clear = places <= jnp.min(jnp.where(is_past, places[:-1], _SAMPLES))
     way, is_found = direction(inputs.ts), jnp.any(is_past)
     before = way * jnp.max(jnp.where(is_clear, way * points, way * start))
     after = way * jnp.min(jnp.where(is_clear, way * stop, way * points))
@@ -111,5 +112,5 @@ def keeping_inside(system: System, inputs: Inputs, t0: Time, t1: Time) -> Callab
         jnp.where(is_break(system, inputs, t) & (t0 != t1), beside(inputs.ts, t, side), t)
         for t, side in ((t0, 1), (t1, -1))
     )
-    low, high = jnp.minimum(first, last), jnp.maximum(first, last)
+    low, high = unfused((jnp.minimum(first, last), jnp.maximum(first, last)))
     return lambda t: t + stop_gradient(jnp.clip(t, low, high) - t)

@@ -39,7 +39,8 @@ def _offenders(system: System, inputs: Inputs) -> Point:
         return functools.reduce(jnp.logical_or, flags, jnp.zeros_like(point.t, bool))
 
     def one_round(carry: Any) -> Any:
-        progress, step, record = forward.advance(system, inputs, carry[0])
+        trial = forward.next_trials(system, inputs, carry[0])
+        (progress, record), step = forward.advance(system, inputs, carry[0], trial), trial.step
         points = forward.step_between(system, inputs, step.y0, step.t0, step.t1, None)[1]
         points = jax.tree.map(lambda *rows: jnp.stack(rows), *points)
         counts, found = record.accepted | (progress.status != Status.RUNNING), []

@@ -22,7 +22,7 @@ from objmod.ode.inputs import Inputs
 from objmod.ode.readings import Reading, flipped, mixed
 from objmod.ode.step import State, Step, Time
 from objmod.ode.switches import FEW
-from objmod.ode.system import System, choose, copies, read_row
+from objmod.ode.system import System, choose, copies, like, read_row
 from objmod.ode.unreached import unknown_derivatives
 
 # Times the tolerance. The estimate of a step's error can be 500 times too low across a jump.
@@ -65,93 +65,111 @@ def _rows_for(y: State, values: int) -> int:
     return min(values, max(FEW, _ROOM // size if isinstance(size, int) else 0))
 
 
-def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> Crossings:
-    """Those of a step that evaluated the field at `points`, from its start to its end."""
-    inputs, (start, *others) = stop_gradient((inputs, [*points]))
-    reader, earlier = system.crossed, _read(system, inputs, start)
-    stacked = jax.tree.map(lambda *rows: jnp.stack(rows), *others)
-    flips = system.at_each(lambda point: flipped(earlier, _read(system, inputs, point)), stacked)
-    values = np.arange(flips.shape[1])
-    rows = np.arange(_rows_for(start.y, len(values)))
-    are_many = [switch.reads_state and switch.size > FEW for switch in reader.switches]
-    is_of_many = np.repeat(are_many, [reading.side.size for reading in earlier])
-    allowed = allowed_errors(system, inputs, [*map(abs, start.y)])
-    span = abs(inputs.ts[-1] - inputs.ts[0])
+class _Passage:
+    """The flips in a step that evaluated the field at `points`, from its start to its end."""
 
-    def examine(carry: tuple[Any, Crossings]) -> Any:
-        is_pending, found = carry
-        is_this = values == jnp.argmax(is_pending)
-        has_flipped = jnp.any(flips & is_this, 1)
-        stage = jnp.where(has_flipped[-1], len(others) - 1, jnp.argmax(has_flipped))
-        far = jax.tree.map(lambda stages: read_row(stages, stage), stacked)
+    def __init__(self, system: System, inputs: Inputs, points: Sequence[Point]):
+        self.system, self.inputs, (self.start, *others) = system, inputs, points
+        self.earlier = _read(system, inputs, self.start)
+        self.stages = jax.tree.map(lambda *rows: jnp.stack(rows), *others)
+        self.flips: Bool[Array, "stages values"] = system.at_each(self._flipped, self.stages)
+
+    def _flipped(self, point: Point) -> Bool[Array, " values"]:
+        return flipped(self.earlier, _read(self.system, self.inputs, point))
+
+    def _around(self, is_this: Any, far: Point) -> tuple[Point, Point]:
+        """The points just before and after one value flips, on the line from the start to `far`."""
 
         def point_at(share: Any) -> Point:
-            between = jax.tree.map(lambda a, b: a + share.astype(a.dtype) * (b - a), start, far)
-            return choose(share == 1, far, between)
+            line = jax.tree.map(lambda a, b: a + share.astype(a.dtype) * (b - a), self.start, far)
+            return choose(share == 1, far, line)
 
         def is_past(share: Any) -> Any:
-            return jnp.any(flipped(earlier, _read(system, inputs, point_at(share))) & is_this)
+            return jnp.any(self._flipped(point_at(share)) & is_this)
+
+        zero = jnp.zeros_like(self.start.t)
+        short, past = bisected(is_past, zero, zero + 1, float(jnp.finfo(zero.dtype).eps))
+        return point_at(short), point_at(past)
+
+    def _slopes(self, is_this: Any, together: Any, point: Point, far: Point) -> list[State]:
+        """The slope before all that flip `together`, on each side of this one, and after all."""
+        given = self.system.field_inputs(*point, self.inputs.args)
+
+        def slope(is_held: Any) -> State:
+            # This value is held on either side: read again so near, rounding could put it back.
+            readings = mixed(is_held, self.earlier, _read(self.system, self.inputs, far))
+            return like(self.system.crossed.holding(is_held | is_this, readings, *given), point.y)
+
+        # They flip one by one, in order.
+        later = together & (np.arange(len(is_this)) > jnp.argmax(is_this))
+        masks = jnp.stack([together, later | is_this, later, jnp.zeros_like(later)])
+        return [*map(list, zip(*map(jnp.unstack, self.system.at_each(slope, masks)), strict=True))]
+
+    def examine(self, is_this: Bool[Array, " values"]) -> tuple[State, Any, Any]:
+        """One value's effect on `y`, whether the slope jumps there, and if that is unclear."""
+        system, inputs, start, reader = self.system, self.inputs, self.start, self.system.crossed
 
         def level(y: State, t: Time) -> Any:
             levels = reader.levels(*system.field_inputs(y, t, inputs.args))
             return jnp.sum(jnp.where(is_this, levels, 0))
 
-        def slope(is_held: Any) -> State:
-            # This value is held on either side: read again so near, rounding could put it back.
-            readings = mixed(is_held, earlier, _read(system, inputs, far))
-            given = system.field_inputs(*point, inputs.args)
-            slopes = reader.holding(is_held | is_this, readings, *given)
-            return [k.astype(y.dtype) for k, y in zip(slopes, point.y, strict=False)]
-
-        zero = jnp.zeros_like(start.t)
-        short, past = bisected(is_past, zero, zero + 1, float(jnp.finfo(zero.dtype).eps))
-        point, together = point_at(past), read_row(flips, stage)
-        later = together & (values > jnp.argmax(is_pending))  # they flip one by one, in order
-        masks = jnp.stack([together, later | is_this, later, jnp.zeros_like(later)])
-        slopes = system.at_each(slope, masks)
-        arriving, before, after, leaving = map(list, zip(*map(jnp.unstack, slopes), strict=True))
+        has_flipped = jnp.any(self.flips & is_this, 1)
+        stage = jnp.where(has_flipped[-1], len(has_flipped) - 1, jnp.argmax(has_flipped))
+        far = jax.tree.map(lambda stages: read_row(stages, stage), self.stages)
+        short, point = self._around(is_this, far)
+        together = read_row(self.flips, stage)
+        arriving, before, after, leaving = self._slopes(is_this, together, point, far)
         rate, rate_after = rate_along(level, *point, [arriving, leaving])
 
-        jumps = [*map(jnp.subtract, before, after)]
+        jumps, span = [*map(jnp.subtract, before, after)], abs(inputs.ts[-1] - inputs.ts[0])
+        allowed = allowed_errors(system, inputs, [*map(abs, start.y)])
         is_jump = span * norm(jumps, allowed, span.dtype) > 10
         # At a kink on which `y` comes to rest, what is left of the jump is rounding.
         farther = system.slope(*start, inputs.args)
         is_sharp = norm(jumps, [abs(k) for k in farther], span.dtype) > 1e-3
-        leap = abs(level(*point) - level(*point_at(short))) / abs(level(*far) - level(*start))
-        is_caused = (leap > 0.5) & jnp.any(reader.may_follow(earlier) & is_this)
+        leap = abs(level(*point) - level(*short)) / abs(level(*far) - level(*start))
+        is_caused = (leap > 0.5) & jnp.any(reader.may_follow(self.earlier) & is_this)
         is_through = rate * rate_after > 0
         is_unclear = is_jump & (is_caused | is_sharp & ~is_through)
         is_jump &= is_through & has_flipped[-1]
         effects = [jnp.where(is_jump, -jump / rate.astype(jump.dtype), 0) for jump in jumps]
+        return effects, is_jump, is_unclear
 
+
+def find_crossings(system: System, inputs: Inputs, points: Sequence[Point]) -> Crossings:
+    """Those of a step that evaluated the field at `points`, from its start to its end."""
+    passage = _Passage(system, *stop_gradient((inputs, [*points])))
+    values = np.arange(passage.flips.shape[1])
+    rows = np.arange(_rows_for(passage.start.y, len(values)))
+
+    def add_next(carry: tuple[Any, Crossings]) -> Any:
+        is_pending, found = carry
+        is_this = values == jnp.argmax(is_pending)
+        effects, is_jump, is_unclear = passage.examine(is_this)
         is_row = is_jump & (rows == jnp.sum(found.is_jump))
         is_unclear |= is_jump & ~jnp.any(is_row)
 
         def put(array: Array, value: Array) -> Array:
             return jnp.where(is_row.reshape(-1, *[1] * value.ndim), value, array)
 
-        found = Crossings(
+        is_pending &= ~is_this
+        # Among many, one that is unclear spares the rest their turn: they count as unclear too.
+        is_given_up = is_pending & is_unclear & (len(values) > FEW)
+        return is_pending & ~is_given_up, Crossings(
             [*map(put, found.effects, effects)],
             put(found.is_in_row, is_this),
             found.is_jump | is_this & is_jump,
-            found.is_unclear | is_this & is_unclear,
+            found.is_unclear | is_this & is_unclear | is_given_up,
         )
-        is_pending &= ~is_this
-        # A large array whose first few flips leave the slope as it is has kinks, not jumps.
-        is_seen = is_of_many & jnp.any(flips, 0) & ~is_pending
-        are_kinks = (jnp.sum(is_seen) >= FEW) & ~jnp.any(is_seen & found.is_jump)
-        is_settled = are_kinks | jnp.any(found.is_unclear)
-        return is_pending & ~(is_of_many & is_settled), found
-
-    is_pending = jnp.any(flips, 0)
-    effects = [copies(jnp.zeros_like(y), len(rows)) for y in start.y]
-    nowhere = jnp.zeros_like(is_pending)
-    nothing = Crossings(effects, copies(nowhere, len(rows)), nowhere, nowhere)
 
     def goes_on(carry: Any) -> Any:
         return system.largest(jnp.any(carry[0]).astype(jnp.int32)) > 0
 
-    return jax.lax.while_loop(goes_on, examine, (is_pending, nothing))[1]
+    is_pending = jnp.any(passage.flips, 0)
+    effects = [copies(jnp.zeros_like(y), len(rows)) for y in passage.start.y]
+    nowhere = jnp.zeros_like(is_pending)
+    nothing = Crossings(effects, copies(nowhere, len(rows)), nowhere, nowhere)
+    return jax.lax.while_loop(goes_on, add_next, (is_pending, nothing))[1]
 
 
 def level_changes(system: System, inputs: Inputs, point: Point) -> Float[Array, " values"]:

@@ -15,13 +15,13 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.ode import breaks, control, events, jumps
+from objmod.ode import breaks, control, events, jumps, probe
+from objmod.ode.busy import map_busy
 from objmod.ode.crossings import Point, crossing_ratio, with_crossings
 from objmod.ode.failure import Report, Status, are_in_order
 from objmod.ode.inputs import Inputs
 from objmod.ode.jumps import Moment
-from objmod.ode.probe import probe_ratio
-from objmod.ode.step import NODES, State, Step, Time, interpolate, take_step
+from objmod.ode.step import NODES, State, Step, Time, interpolate, take_step, to_interpolate
 from objmod.ode.system import System, choose, copies, direction, has_interior, read_row, with_row
 from objmod.ode.tape import Record, Tape
 
@@ -31,6 +31,15 @@ class Position(NamedTuple):
     t: Float[Array, "*lanes"]
     target: Float[Array, "*lanes"]  # where the next step is to end
     slope: State | None  # `None` if the last step's will not do, or a checkpoint did not hold it
+
+
+class Trial(NamedTuple):
+    """The part of an attempt that evaluates the field, and so is worth sparing an idle lane."""
+
+    step: Step
+    delay: Float[Array, "*lanes"]  # of an event at its start
+    ratio: Float[Array, "*lanes"]  # by the checks that are made for derivatives and crossings
+    probes: Int[Array, "*lanes"]  # the evaluations that those took
 
 
 class Attempt(NamedTuple):
@@ -92,26 +101,60 @@ def step_between(
     return step, points
 
 
-def attempt(
-    system: System, inputs: Inputs, at: Position, event_ts: Any, watch: events.Watch | None = None
-) -> Attempt:
-    """Try one step of one lane. It looks for a new event only if it is given a `watch`."""
+def _trial(system: System, inputs: Inputs, at: Position, event_ts: Any) -> Any:
+    """Most of a `Trial`, and the first and the last time at which it evaluated the field."""
     moment = Moment(at.t, event_ts)
     y, delay = jumps.apply_all(system, inputs, at.y, moment)
     end = end_of_step(system, inputs, moment, at.target)
-    step, points = step_between(system, inputs, y, at.t, end, at.slope)
-
-    # The step must meet its own tolerance. The other checks give way where time is too coarse.
-    ratios, probes, sighting = [], 0, None
+    step, (first, *_, last) = step_between(system, inputs, y, at.t, end, at.slope)
+    ratio = jnp.zeros_like(at.t)
     if system.probed is not None:
-        ratio, probes = probe_ratio(system, inputs, step, (points[0].t, points[-1].t))
-        ratios.append(ratio)
+        ratio = probe.growth_ratio(system, inputs, step, last.t)
     if system.crossed:
-        ratios.append(crossing_ratio(system, inputs, step, [points[0], points[-1]]))
+        ratio = jnp.maximum(ratio, crossing_ratio(system, inputs, step, [first, last]))
+    return (step, delay, ratio), (first.t, last.t)
+
+
+def trials(
+    system: System, inputs: Inputs, at: Position, event_ts: Any, is_busy: Any, is_rare: bool = False
+) -> Trial:
+    """The next step in each lane. Where it is not busy, that is meaningless."""
+
+    def hidden(inputs: Inputs, step: Step, is_busy: Any) -> Any:
+        parts = [part & is_busy for part in probe.hidden_parts(system, inputs, step)]
+        return parts, is_busy & probe.any_flagged(parts)
+
+    zero, none = jnp.zeros_like(at.t), jnp.zeros_like(inputs.limits.mxstep)
+    idle = (Step(at.t, at.t, *[at.y] * 8), zero, zero), (at.t, at.t)
+    one, given = functools.partial(_trial, system), (at, event_ts)
+    (step, delay, ratio), ends = map_busy(system, one, is_busy, inputs, given, idle, is_rare)
+    if system.probed is None:
+        return Trial(step, delay, ratio, none)
+    parts, is_needed = system.map(hidden)(inputs, step, is_busy)
+    check, given = (
+        functools.partial(probe.hidden_ratio, system),
+        (to_interpolate(step), ends, parts),
+    )
+    is_rare |= not system.switches.computes_with_time
+    more, count = map_busy(system, check, is_needed, inputs, given, (zero, none), is_rare)
+    return Trial(step, delay, jnp.maximum(ratio, more), count + 1)
+
+
+def attempt(
+    system: System,
+    inputs: Inputs,
+    at: Position,
+    trial: Trial,
+    event_ts: Any,
+    watch: events.Watch | None = None,
+) -> Attempt:
+    """Judge one step of one lane. It looks for a new event only if it is given a `watch`."""
+    # The step must meet its own tolerance. The other checks give way where time is too coarse.
+    step, moment, ratios, sighting = trial.step, Moment(at.t, event_ts), [trial.ratio], None
     if watch is not None:
         sighting = _look(system, inputs, step, moment, watch)
         ratios.append(sighting.ratio)
-    ts, hmax, t, target = stop_gradient((inputs.ts, inputs.limits.hmax, at.t, end))
+    ts, hmax, t, target = stop_gradient((inputs.ts, inputs.limits.hmax, at.t, step.t1))
     length, shortest = jnp.abs(target - t), control.shortest_step(ts, t, target)
     is_shortest = length <= 2 * shortest
     own_ratio = control.error_ratio(system, inputs, stop_gradient(step), is_shortest)
@@ -124,12 +167,12 @@ def attempt(
     is_cramped = (hmax < shortest) & (target != ts[-1]) & (length > 0)
     return Attempt(
         step,
-        delay,
+        trial.delay,
         accepted,
         jnp.isfinite(own_ratio),
         is_shortest & (~accepted | is_cramped),
         control.looks_stiff(stop_gradient(step)),
-        len(NODES) + (at.slope is None) + probes,
+        len(NODES) + (at.slope is None) + trial.probes,
         proposed,
         sighting,
     )
@@ -225,9 +268,16 @@ def _with_sighting(
     return found, choose(sighting.t == step.t1, Point(step.y1, step.t1), early), is_too_many
 
 
-def advance(system: System, inputs: Inputs, was: _Progress) -> tuple[_Progress, Step, Record]:
+def next_trials(system: System, inputs: Inputs, progress: _Progress) -> Trial:
+    event_ts, is_busy = progress.events and progress.events.ts, progress.status == Status.RUNNING
+    return trials(system, inputs, progress.at, event_ts, is_busy)
+
+
+def advance(
+    system: System, inputs: Inputs, was: _Progress, trial: Trial
+) -> tuple[_Progress, Record]:
     known, has_jumps = was.events, system.equation.has_jumps
-    tried = attempt(system, inputs, was.at, known and known.ts, known and known.watch)
+    tried = attempt(system, inputs, was.at, trial, known and known.ts, known and known.watch)
     is_running = was.status == Status.RUNNING
     accepted = is_running & tried.accepted
     end, endings = Point(tried.step.y1, tried.step.t1), {}
@@ -262,7 +312,7 @@ def advance(system: System, inputs: Inputs, was: _Progress) -> tuple[_Progress, 
     target = (
         was.at.target if known is None else jnp.where(accepted & ~is_done, end.t, was.at.target)
     )
-    return progress, tried.step, Record(was.at.y, was.at.t, target, accepted)
+    return progress, Record(was.at.y, was.at.t, target, accepted)
 
 
 def _is_behind(ts: Float[Array, " times"], index: Int[Array, ""], t: Float[Array, ""]) -> Any:
@@ -330,9 +380,10 @@ def solve(system: System, inputs: Inputs, checkpoints: int = 0) -> tuple[Solved,
 
     def one_round(carry: Any) -> Any:
         progress, ys, tape = carry
-        progress, step, record = system.map(functools.partial(advance, system))(inputs, progress)
+        trial = next_trials(system, inputs, progress)
+        progress, record = system.map(functools.partial(advance, system))(inputs, progress, trial)
         if has_interior(inputs.ts):
-            reached, ys = _write_outputs(system, inputs, step, record, progress.reached, ys)
+            reached, ys = _write_outputs(system, inputs, trial.step, record, progress.reached, ys)
             progress = progress._replace(reached=reached)
         if tape is not None:
             tape = tape.with_top(record).pushed(system.any(record.accepted) & is_running(progress))

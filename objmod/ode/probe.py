@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Int
 from objmod.core.jax_internals.array_types import zeros_of_type
 from objmod.ode.control import allowed_errors, norm, units
 from objmod.ode.inputs import Inputs
+from objmod.ode.offsets import find_offsets
 from objmod.ode.smoothing import smoothed
 from objmod.ode.step import ERROR, ROWS, State, Step, Time, at_fraction, increments
 from objmod.ode.switches import FEW
@@ -84,13 +85,15 @@ def _is_small(weights: Array) -> Bool[Array, ""]:
     sizes = jnp.abs(weights)
     if isinstance(sizes.size, int) and sizes.size <= FEW:
         return jnp.any(sizes < _SMALL)
-    return jnp.all(sizes < _SMALL) | jnp.any(sizes == 0)
+    # Whether all are small or any is zero, in one reduction, since each takes long to compile.
+    return jnp.max(jnp.where(sizes == 0, np.int8(2), sizes >= _SMALL), initial=0) != 1
 
 
 def may_hide(system: System, inputs: Inputs) -> Any:
     """Whether even the parts of `y` that move may show nothing of what a weight scales."""
-    weights = jax.lax.stop_gradient([inputs.args[i] for i in _nudged(system)])
-    if weights and system.switches.computes_with_time:
+    offsets = find_offsets(system.equation.field, system.equation.size)
+    weights = jax.lax.stop_gradient([inputs.args[i] for i in _nudged(system) if i not in offsets])
+    if _nudged(system) and system.switches.computes_with_time:
         return True
     return functools.reduce(jnp.logical_or, map(_is_small, weights), False)
 
@@ -99,25 +102,30 @@ def _nudged(system: System) -> list[int]:
     return [position for position in system.probed or () if position < len(system.arg_types)]
 
 
-def _hidden_error(
-    system: System, inputs: Inputs, step: Step, ends: tuple[Time, Time], probe: State
-) -> tuple[Time, Int[Array, ""]]:
-    """The relative error of the step's derivative, in the parts of `y` that may not show it.
+def hidden_parts(system: System, inputs: Inputs, step: Step) -> list[Bool[Array, "..."]]:
+    """The parts of `y` in which the Jacobian, or the effect of a weight, may change unseen."""
+    inputs, step = jax.lax.stop_gradient((inputs, step))
+    span, hides = jnp.abs(inputs.ts[-1] - inputs.ts[0]), may_hide(system, inputs)
+    allowed = allowed_errors(system, inputs, [*map(jnp.abs, step.y0)])
 
-    There the Jacobian, or the effect of a weight, may change unseen during the step. Also gives
-    the number of evaluations, which is zero if there is no such part.
+    def is_hidden(first: Array, last: Array, most: Array) -> Array:
+        rests = jnp.maximum(abs(first), abs(last)) * span.astype(most.dtype) <= most
+        return (rests | hides) & (step.t1 != step.t0)
+
+    return [*map(is_hidden, step.first_slope, step.last_slope, allowed)]
+
+
+def hidden_ratio(
+    system: System, inputs: Inputs, step: Step, ends: tuple[Time, Time], checked: list[Any]
+) -> tuple[Time, Int[Array, ""]]:
+    """The ratio for the step's derivative in the `checked` parts, and the evaluations it took.
+
+    `ends` are the first and the last time at which the step evaluated the field.
     """
-    h, span, limits = step.t1 - step.t0, jnp.abs(inputs.ts[-1] - inputs.ts[0]), inputs.limits
-    allowed, hides = (
-        allowed_errors(system, inputs, [*map(jnp.abs, step.y0)]),
-        may_hide(system, inputs),
-    )
-    checked = [
-        ((jnp.maximum(abs(first), abs(last)) * span.astype(most.dtype) <= most) | hides) & (h != 0)
-        for first, last, most in zip(step.first_slope, step.last_slope, allowed, strict=True)
-    ]
-    is_needed = functools.reduce(jnp.logical_or, map(jnp.any, checked), False)
-    count = system.largest(jnp.where(is_needed, _STAGES, jnp.zeros_like(limits.mxstep)))
+    inputs, step, ends = jax.lax.stop_gradient((inputs, step, ends))
+    h, probe = step.t1 - step.t0, probe_at(system, inputs, step.y0)
+    none = jnp.zeros_like(inputs.limits.mxstep)
+    count = system.largest(jnp.where(any_flagged(checked), _STAGES, none))
     types = {position: system.arg_types[position] for position in _nudged(system)}
     nudges = {i: scattered(aval, len(probe) + i, is_unit=True) for i, aval in types.items()}
     start = system.field_inputs(step.y0, ends[0], inputs.args)
@@ -147,23 +155,24 @@ def _hidden_error(
     slopes = jax.lax.fori_loop(jnp.zeros_like(count), count, add_stage, slopes)
     errors = [jnp.where(x, e, 0) for x, e in zip(checked, increment(ERROR, slopes), strict=True)]
     sizes = [abs(x) + abs(rise) for x, rise in zip(probe, increment(ROWS[-1], slopes), strict=True)]
-    return norm(errors, sizes, h.dtype), count
+    return _ratio(system, inputs, norm(errors, sizes, h.dtype)), count
 
 
-def probe_ratio(
-    system: System, inputs: Inputs, step: Step, ends: tuple[Time, Time]
-) -> tuple[Time, Int[Array, ""]]:
-    """The step's ratio for derivatives, and how often the field was evaluated to find it.
+def any_flagged(flags: list[Bool[Array, "..."]]) -> Any:
+    return functools.reduce(jnp.logical_or, map(jnp.any, flags), False)
 
-    `ends` are the first and the last time at which the step evaluated the field.
-    """
-    inputs, step, ends = jax.lax.stop_gradient((inputs, step, ends))
-    rtol, atol = inputs.limits.rtol, inputs.limits.atol
+
+def growth_ratio(system: System, inputs: Inputs, step: Step, last: Time) -> Time:
+    """The ratio for the Jacobian's fastest change, at the `last` time that the step evaluated."""
+    inputs, step, last = jax.lax.stop_gradient((inputs, step, last))
     probe = probe_at(system, inputs, step.y0)
-    hidden_error, count = _hidden_error(system, inputs, step, ends, probe)
-    change = fastest_change(system, inputs, step.y1, ends[1], step.t1 - step.t0, probe)
-    errors = _ERROR_CONSTANT * change**1.25, hidden_error
+    change = fastest_change(system, inputs, step.y1, last, step.t1 - step.t0, probe)
+    return _ratio(system, inputs, _ERROR_CONSTANT * change**1.25)
+
+
+def _ratio(system: System, inputs: Inputs, error: Time) -> Time:
+    rtol, atol = inputs.limits.rtol, inputs.limits.atol
     precision = max((float(jnp.finfo(aval.dtype).eps) for aval in system.state_types), default=0)
     tolerance = SLACK * jnp.maximum(jnp.where(rtol > 0, rtol, atol), precision)
     # Where the field has no finite derivative, no step is short enough, and the gradient says so.
-    return jnp.maximum(*[jnp.where(jnp.isfinite(x), x, 0) for x in errors]) / tolerance, count + 1
+    return jnp.where(jnp.isfinite(error), error, 0) / tolerance

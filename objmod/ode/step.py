@@ -87,6 +87,11 @@ def take_step(
     return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error, *offsets)
 
 
+def to_interpolate(step: Step) -> Step:
+    """The step without what only its control reads."""
+    return step._replace(error=[], offset=[], slope_offset=[])
+
+
 def interpolate(step: Step, t: Time) -> State:
     """The state at a time within the step, to order four. It is exact at both ends."""
     length = step.t1 - step.t0

@@ -25,8 +25,8 @@ _JUMPS = COMPARISONS | ROUNDINGS | {"sign", "rem", "searchsorted", "argmax", "ar
 _TURNS = {"square", "integer_pow", "sin", "cos", "mul"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _CENTRES = {"square", "integer_pow", "abs"}
-_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary", "copy"}
-_MOVES |= {"concatenate", "stack", "transpose", "slice", "reshard", "tile"}
+MOVES = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary", "copy"}
+MOVES |= {"concatenate", "stack", "transpose", "slice", "reshard", "tile"}
 # Up to this many values are taken one by one. More may be the units of a network's layer.
 FEW = 8
 
@@ -161,10 +161,10 @@ class _Finder:
             return None
         if operation.has_effects:
             return [_Fact(Varies.UNKNOWN)] * count, None
-        if name in _MOVES and len(facts) == 1:
+        if name in MOVES and len(facts) == 1:
             return facts * count, None
         fact = self._passed_on(name, operation, facts)
-        if fact.varies == Varies.WITH_TIME and name not in _MOVES:
+        if fact.varies == Varies.WITH_TIME and name not in MOVES:
             fact = dataclasses.replace(fact, is_computed=True)
         pairs = zip(facts, operation.in_types, strict=True)
         moving = [x for x, aval in pairs if x.varies >= Varies.WITH_TIME and _is_real(aval)]

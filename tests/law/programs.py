@@ -75,7 +75,7 @@ TRANSFORMS = {
     # The first part of the state stands still, so the second is a polynomial, and solved exactly.
     "odeint": (
         "def field(y, t, u={u}):\n    return 0.0, 2 * t * {f}(u, y[0])\n"
-        "x = om.{solver}(x, x / 3), [0, 1], writes={writes}{kind})[1][-1]"
+        "x = {solver}(x, x / 3), [0, 1], writes={writes}{kind})[1][-1]"
     ),
 }
 JITS = {"jit", "jit of a method", "donating jit"}
@@ -87,13 +87,14 @@ MAPS = {"vmap", "vmap over a stack"}
 OF_PARAMETERS = {"grad", "vjp", "jacrev", "jacfwd"}
 REVERSE_MODE = {"grad", "vjp", "jacrev", "hessian"}
 # What is solved for that field: how the call begins, and its further options.
-_ODE, _JUMP = "filter_odeint(field, ", "lambda y, _: (y[0], y[1] + y[0] / 4)"
+_ODE, _JUMP = "om.filter_odeint(field, ", "lambda y, _: (y[0], y[1] + y[0] / 4)"
 EQUATIONS = [
     (_ODE, ""),
     (_ODE, f", breaks=[0.5], at_break={_JUMP}"),
     (_ODE, f", event=om.Event(lambda y, t: t - 0.4, {_JUMP})"),
     (_ODE, ", method='heun', steps=2"),
-    ("filter_sdeint(field, lambda y, t: (0.0, 0.0), ", ", method='heun', steps=2, key=KEY"),
+    ("om.filter_sdeint(field, lambda y, t: (0.0, 0.0), ", ", method='heun', steps=2, key=KEY"),
+    ("along_a_path(om, field, ", ""),
 ]
 WRITES = ["once", "once", "discard", "discard", "raise"]
 NAMES = [*TRANSFORMS, "jit", "jit", "jit", "grad", "vmap"]

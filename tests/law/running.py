@@ -1,6 +1,7 @@
 """Loading a generated program, running it, and comparing the state that it leaves."""
 
 from types import MethodType, SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +26,27 @@ def stacked(units):
     return om.merge(graph_defs[0], jax.tree.map(lambda *arrays: jnp.stack(arrays), *states))
 
 
+class Matrix(om.Module):
+    """A CDE's field for one channel. It is opaque, as `field` closes over modules."""
+
+    field: Any = om.field(opaque=True)
+
+    def __call__(self, y):
+        return jnp.stack(self.field(tuple(y), 0.5))[:, None]
+
+
+def along_a_path(transforms, field, y0, ts, writes):
+    """A CDE whose path rises by 1. That gives what the ODE with that field does."""
+    if transforms is not om:
+        return transforms.filter_odeint(field, y0, ts, writes)
+    layer = om.nn.NeuralCDE(Matrix(field), writes=writes)
+    return layer(jnp.stack(y0), [0, 0.5, 1], np.array([[0], [np.nan], [1.0]])).T
+
+
 def load(program, transforms, units, stacks, spread):
     namespace = {"om": transforms, "stacks": stacks, "spread": spread, "Boom": Boom}
     namespace |= {"MethodType": MethodType, "squash": graphs.squash, "weigh": graphs.weigh}
-    namespace["KEY"] = np.zeros(2, np.uint32)
+    namespace |= {"KEY": np.zeros(2, np.uint32), "along_a_path": along_a_path}
     namespace["holder"] = SimpleNamespace(**{f"unit{i}": unit for i, unit in enumerate(units)})
     for i, unit in enumerate(units):
         namespace |= {f"global{i}": unit, f"method{i}": unit.itself}

@@ -333,15 +333,22 @@ def test_a_batch_of_thermostats_in_one_system_has_the_gradient_of_each():
 def test_more_jumps_in_a_step_than_fit_give_nan_and_as_many_kinks_do_not():
     def end(jump):
         field = lambda y, t: jnp.where(y < 1, 1.0, 2 * y - 1 + jump)  # noqa: E731
-        return solve(field, jnp.zeros(2000), [0, 2], tol=1e-4)[-1].mean()
+        return solve(field, jnp.zeros(800), [0, 2], tol=1e-4)[-1].mean()
 
     gradient = jax.jit(jax.grad(end))
-    assert np.isnan(
-        jax.jit(
-            jax.grad(lambda x: solve(thermostat((x, 10)), jnp.full(2000, 15.0), [0, 2])[-1, 0])
-        )(20.0)
-    )
+    first = jax.grad(lambda x: solve(thermostat((x, 10)), jnp.full(800, 15.0), [0, 2])[-1, 0])
+    assert np.isnan(jax.jit(first)(20.0))
     assert_near(gradient(0.0), np.expm1(2) / 2, 1e-2)
+
+
+@pytest.mark.full_run
+def test_one_heater_among_many_rooms_that_have_none_has_its_gradient():
+    def ends(threshold):  # all the rooms reach it at once, and the heated one is examined last
+        field = lambda y, t: 1 + jnp.where(y < threshold, heaters, 0)  # noqa: E731
+        return solve(field, jnp.zeros(12).at[-1].set(-1), [0, 2], tol=1e-4)[-1].sum()
+
+    heaters = jnp.zeros(12).at[-1].set(1)
+    assert_near(jax.jit(jax.grad(ends))(1.0), 0.5, 1e-2)
 
 
 @pytest.mark.full_run
