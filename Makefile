@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLER ?= $(BIN)/python -m pip install
 .DEFAULT_GOAL := run
-.PHONY: run test test-all test-rest test-pytorch test-flax lint docs benchmark
+.PHONY: run test test-all test-rest test-pytorch test-flax lint docs benchmark check-device
 
 run: $(VENV)/has-examples
 	$(BIN)/python examples/neural_ode_ensemble.py
@@ -39,6 +39,10 @@ docs: $(VENV)/has-docs
 
 benchmark: $(VENV)/has-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For a GPU, pass the build of JAX that has it, as in PINS="'jax[cuda13]'".
+check-device: $(VENV)/has-test
+	$(BIN)/python -m benchmarks.device
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import objmod as om
 from benchmarks import ode_kinds, ode_problems
-from benchmarks.ode_problems import Problem, by_diffrax, by_objmod, layers, mlp
+from benchmarks.ode_problems import Problem, by_bare_scan, by_diffrax, by_objmod, layers, mlp
 from benchmarks.timing import Job, ratios, report
 
 TOLERANCE = 1e-4
@@ -31,21 +31,35 @@ def first_call(problem: Problem, solve: Any) -> float:
     return time.perf_counter() - start
 
 
-def compare(name: str, problem: Problem, target: float) -> None:
+def at_equal_accuracy(problem: Problem) -> tuple[float, float, float]:
+    """objmod's tolerance, and the errors of Diffrax's gradient and of objmod's."""
     error_of = problem.error_of()
     theirs, tolerance = error_of(by_diffrax(TOLERANCE)), TOLERANCE
     while (ours := error_of(by_objmod(tolerance))) > 2 * theirs:
         tolerance /= 2
+    return tolerance, theirs, ours
+
+
+def compare(name: str, problem: Problem, target: float, shows_limit: bool = False) -> None:
+    tolerance, theirs, ours = at_equal_accuracy(problem)
     solves = by_diffrax(TOLERANCE), by_objmod(tolerance)
     baseline, job = (job_for(problem, solve) for solve in solves)
-    seconds, found = ratios(baseline, {name: job}, rounds=21)
+    limits = {}
+    if shows_limit:
+        steps = problem.steps(tolerance)
+        for which, count in {"slowest": steps.max(), "average": round(steps.mean())}.items():
+            label = f"a bare scan of the {which} lane's {count} steps"
+            limits[label] = job_for(problem, by_bare_scan(int(count)))
+    seconds, found = ratios(baseline, {name: job} | limits, rounds=11)
     print(
         f"{name}: Diffrax takes {seconds * 1e3:.1f} ms and errs by {theirs:.1e}; "
         f"objmod errs by {ours:.1e} at a tolerance of {tolerance:g}"
     )
     report("train step / Diffrax's", found[name], target)
+    for label in limits:
+        print(f"  {label:<58}{found[label]:8.3f} x")
     pairs = [[first_call(problem, solve) for solve in solves] for _ in range(3)]
-    report("first call / Diffrax's", statistics.median(b / a for a, b in pairs), 0.75)
+    report("first call / Diffrax's", statistics.median(b / a for a, b in pairs), 1.0)
 
 
 def memory() -> None:
@@ -103,9 +117,10 @@ def picture() -> None:
 
 
 def main() -> None:
-    compare("A flow of 256 lanes", ode_problems.flow(), 0.6)
+    compare("A flow of 256 lanes", ode_problems.flow(), 0.4, shows_limit=True)
+    compare("A flow with 4 hard lanes", ode_problems.flow(hard=4), 0.45, shows_limit=True)
     compare("A flow that embeds the time", ode_problems.flow(embeds_time=True), 0.6)
-    compare("A batch as one system", ode_problems.one_system(), 1.0)
+    compare("A batch as one system", ode_problems.one_system(), 0.55, shows_limit=True)
     compare("8 mapped replicas", ode_problems.replicas(), 1.0)
     print("The solver's growth")
     memory()

@@ -32,7 +32,7 @@ def timed(name: str, problem: Problem, theirs: Any, ours: Any, target: float) ->
     baseline, job = (
         functools.partial(problem.gradient(x), *problem.arguments()) for x in (theirs, ours)
     )
-    seconds, found = ratios(baseline, {name: job}, rounds=5)
+    seconds, found = ratios(baseline, {name: job}, rounds=11)
     report(f"{name}, which takes {seconds * 1e3:.0f} ms", found[name], target)
 
 

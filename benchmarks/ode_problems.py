@@ -6,6 +6,7 @@ A problem is a model and a loss `loss(model, solve)`, where `solve(field, y0, ts
 import functools
 import itertools
 from collections.abc import Callable
+from operator import mul
 from typing import Any, NamedTuple
 
 import diffrax
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import objmod as om
+from objmod.ode.step import ROWS
 
 Solve = Callable[[Any, Any, Any], Any]
 
@@ -33,6 +35,26 @@ def by_diffrax(tolerance: float) -> Solve:
             y0,
             stepsize_controller=diffrax.PIDController(tolerance, tolerance),
         ).ys
+
+    return solve
+
+
+def by_bare_scan(steps: int) -> Solve:
+    """Equal steps of the same method, with no control and no checks: the limit for a solver."""
+
+    def solve(field: Any, y0: Any, ts: Any) -> Any:
+        def step(y: Any, t: Any) -> Any:
+            def moved(row: Any) -> Any:
+                return jax.tree.map(lambda y, *ks: y + h * sum(map(mul, row, ks)), y, *slopes)
+
+            slopes = [field(y, t)]
+            for row in ROWS[:-1]:
+                slopes.append(field(moved(row), t + sum(row) * h))
+            return moved(ROWS[-1]), None
+
+        h = (ts[-1] - ts[0]) / steps
+        end, _ = jax.lax.scan(jax.checkpoint(step), y0, ts[0] + h * jnp.arange(steps))
+        return jax.tree.map(lambda y: y[None], end)
 
     return solve
 
@@ -62,6 +84,19 @@ class Problem(NamedTuple):
 
     def gradient(self, solve: Solve) -> Any:
         return jax.jit(jax.value_and_grad(functools.partial(self.loss, solve=solve)))
+
+    def steps(self, tolerance: float) -> np.ndarray:
+        """How many objmod takes in each lane, for a gradient."""
+        counts = []
+
+        def solve(*problem: Any) -> Any:
+            ys, stats = by_objmod(tolerance, stats=True)(*problem)
+            jax.debug.callback(counts.append, stats.steps)
+            return ys
+
+        jax.block_until_ready(self.gradient(solve)(*self.arguments()))
+        jax.effects_barrier()
+        return np.array(counts)
 
     def error_of(self, reference: Any = None) -> Callable[[Any], float]:
         """The relative distance of a gradient, or a solver's, from Diffrax's in float64 at 1e-9."""

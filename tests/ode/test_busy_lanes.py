@@ -24,6 +24,7 @@ def turned(y0, ts, spin, rate):
     return jnp.stack([zs.real, zs.imag], 1)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator runs all the lanes")
 def test_a_few_hard_lanes_do_not_make_the_others_evaluate_the_field():
     widths = []
 
