@@ -18,6 +18,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from objmod.core.base.errors import BadTypeError
+from objmod.core.base.kinds import is_inexact
 from objmod.ode.breaks import beside, declared
 from objmod.ode.events import condition, rate_of_condition
 from objmod.ode.inputs import Inputs
@@ -25,6 +26,7 @@ from objmod.ode.readings import Reader, Reading, flipped, joined
 from objmod.ode.step import State, Time
 from objmod.ode.system import System, choose
 from objmod.ode.tableaux import TABLEAUX, Slope, tableau_step
+from objmod.ode.unreached import unknown_derivatives
 
 
 class Moment(NamedTuple):
@@ -106,6 +108,20 @@ def _count_events(system: System, inputs: Inputs, at: Moment) -> Int[Array, ""]:
     return jnp.any(at.event_ts == at.t).astype(jnp.int32)
 
 
+def _unknown_if_it_leaps(
+    system: System, inputs: Inputs, y: State, t: Time, rate: Time, is_due: Any
+) -> Time:
+    """Zero. Its derivatives are NaN if the condition jumps across zero, as `sign(y)` does.
+
+    A continuous one is at zero by now, but for the error of a step.
+    """
+    span, limits = abs(inputs.ts[-1] - inputs.ts[0]), inputs.limits
+    near = abs(rate) * span * jnp.maximum(1e-2, 10 * (limits.rtol + limits.atol))
+    has_leapt = is_due & (abs(condition(system, *stop_gradient((inputs, y, t)))) > near)
+    read = [*y, *filter(is_inexact, inputs.args[system.equation.place_of("condition")])]
+    return unknown_derivatives(has_leapt, sum((jnp.sum(x.real).astype(t.dtype) for x in read), t))
+
+
 def _event(system: System, inputs: Inputs, y: State, at: Moment, _: Any) -> Any:
     zero, is_terminal = jnp.zeros_like(at.t), system.equation.is_terminal
     if not system.order:
@@ -121,6 +137,7 @@ def _event(system: System, inputs: Inputs, y: State, at: Moment, _: Any) -> Any:
 
     is_due = _count_events(system, inputs, at) > 0
     delay = delay_until(level, jnp.where(is_due, rate, 1), zero, system.order)
+    delay += _unknown_if_it_leaps(system, inputs, y, at.t, rate, is_due)
     y = _followed(system, slope, y, before, delay)
     if not is_terminal:
         y = system.jumped("reset", y, at.t + delay, inputs.args)

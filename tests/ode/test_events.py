@@ -151,3 +151,13 @@ def test_a_bad_event_is_explained(event, phrases):
     counter = Counter()
     with refused(om.ObjmodError, *phrases, keeps=counter):
         om.filter_odeint(decay, 1.0, [0, 1], event=event(counter))
+
+
+@pytest.mark.full_run
+def test_a_condition_that_jumps_across_zero_has_a_time_and_no_derivative():
+    def time(speed, leap):
+        event = om.Event(lambda y, t: (1 - leap) * (y - 1) + leap * jnp.sign(y - 1))
+        return solve(lambda y, t: speed, 0.0, [0, 3], event=event, stats=True)[1].t
+
+    found = jax.jit(jax.vmap(jax.value_and_grad(time), (None, 0)))(2.0, jnp.array([0, 0.5, 1]))
+    assert_near(found, (np.full(3, 0.5), np.array([-0.25, np.nan, np.nan])), 1e-5)
