@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool
 from objmod.core.jax_internals.reading import axis_of, result_sizes
 from objmod.ode.inputs import Inputs
 from objmod.ode.step import unfused
-from objmod.ode.system import System
+from objmod.ode.system import System, reusable
 
 T = TypeVar("T")
 Sums = dict[int, Any]  # a gradient for some of the arguments, by their positions
@@ -37,7 +37,7 @@ class _Lanes:
 
     def taken(self, chosen: Any, tree: T, axis: int | None = None) -> T:
         index = (slice(None),) * (self.axis if axis is None else axis) + (chosen,)
-        return unfused(jax.tree.map(lambda x: x.at[index].get(**_AS_GIVEN), tree))
+        return unfused(jax.tree.map(lambda x: reusable(x).at[index].get(**_AS_GIVEN), tree))
 
     def put(self, chosen: Any, tree: T, part: T, axis: int | None = None) -> T:
         index = (slice(None),) * (self.axis if axis is None else axis) + (chosen,)

@@ -84,7 +84,8 @@ def test_jumps_noise_and_failure_are_as_without_groups(monkeypatch, x64):
     def run():
         return jax.jit(jax.grad(loss, has_aux=True))(0.2)
 
-    found = run()
+    with jax.debug_key_reuse(True):
+        found = run()
     assert len(set(found[1][0].tolist())) == 2  # the hard lanes meet too many events
     monkeypatch.setattr(busy, "_LEAST_LANES", LANES + 1)
     assert_near(found, run(), 1e-8)
