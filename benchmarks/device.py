@@ -50,9 +50,7 @@ def run_tests() -> tuple[int, list[tuple[str, str]]]:
 def solver_rows() -> Iterator[tuple[str, str]]:
     problems = {"A flow": ode_problems.flow(), "A flow with hard lanes": ode_problems.flow(hard=4)}
     for title, problem in problems.items():
-        tolerance, *_ = ode.at_equal_accuracy(problem)
-        solves = ode_problems.by_diffrax(ode.TOLERANCE), ode_problems.by_objmod(tolerance)
-        baseline, job = (ode.job_for(problem, solve) for solve in solves)
+        baseline, job = ode.at_equal_accuracy(problem).jobs
         seconds, found = ratios(baseline, {title: job}, rounds=11)
         yield title, f"{found[title]:.2f} x Diffrax's {seconds * 1e3:.1f} ms"
 

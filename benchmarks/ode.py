@@ -4,7 +4,7 @@ import functools
 import statistics
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,19 +31,25 @@ def first_call(problem: Problem, solve: Any) -> float:
     return time.perf_counter() - start
 
 
-def at_equal_accuracy(problem: Problem) -> tuple[float, float, float]:
-    """objmod's tolerance, and the errors of Diffrax's gradient and of objmod's."""
-    error_of = problem.error_of()
-    theirs, tolerance = error_of(by_diffrax(TOLERANCE)), TOLERANCE
-    while (ours := error_of(by_objmod(tolerance))) > 2 * theirs:
+class Match(NamedTuple):
+    """Diffrax's gradient and objmod's, at the `tolerance` that makes them about as accurate."""
+
+    tolerance: float
+    jobs: tuple[Job, Job]
+    errors: tuple[float, float]
+
+
+def at_equal_accuracy(problem: Problem) -> Match:
+    error_of, baseline = problem.error_of(), job_for(problem, by_diffrax(TOLERANCE))
+    theirs, tolerance = error_of(baseline()[1]), TOLERANCE
+    while (ours := error_of((job := job_for(problem, by_objmod(tolerance)))()[1])) > 2 * theirs:
         tolerance /= 2
-    return tolerance, theirs, ours
+    return Match(tolerance, (baseline, job), (theirs, ours))
 
 
 def compare(name: str, problem: Problem, target: float, shows_limit: bool = False) -> None:
-    tolerance, theirs, ours = at_equal_accuracy(problem)
+    tolerance, (baseline, job), (theirs, ours) = at_equal_accuracy(problem)
     solves = by_diffrax(TOLERANCE), by_objmod(tolerance)
-    baseline, job = (job_for(problem, solve) for solve in solves)
     limits = {}
     if shows_limit:
         steps = problem.steps(tolerance)
@@ -118,7 +124,7 @@ def picture() -> None:
 
 def main() -> None:
     compare("A flow of 256 lanes", ode_problems.flow(), 0.4, shows_limit=True)
-    compare("A flow with 4 hard lanes", ode_problems.flow(hard=4), 0.45, shows_limit=True)
+    compare("A flow with 4 hard lanes", ode_problems.flow(hard=4), 0.45)
     compare("A flow that embeds the time", ode_problems.flow(embeds_time=True), 0.6)
     compare("A batch as one system", ode_problems.one_system(), 0.55, shows_limit=True)
     compare("8 mapped replicas", ode_problems.replicas(), 1.0)

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.core.base.kinds import is_inexact
 from objmod.ode import jumps
-from objmod.ode.busy import in_busy_lanes
+from objmod.ode.busy import sum_busy
 from objmod.ode.crossings import Point
 from objmod.ode.failure import Report, succeeded
 from objmod.ode.forward import (
@@ -91,7 +90,7 @@ def _refill(
 
     def one_round(carry: Any) -> Any:
         at, is_running, is_lost, tape = carry
-        trial = trials(system, inputs, at, event_ts, is_running, is_rare=True)
+        trial = trials(system, inputs, at, event_ts, is_running)
         redo = system.map(functools.partial(_redo, system))
         at, is_running, is_lost_now, record = redo(
             inputs, at, trial, is_running, remaining.end, event_ts
@@ -249,6 +248,7 @@ class _Bars(NamedTuple):
 class _ToUndo(NamedTuple):
     record: Record
     is_used: Bool[Array, "*lanes"]
+    is_lost: Bool[Array, "*lanes"]  # its steps could not be taken again, so gradients are NaN
     event_ts: Float[Array, "*lanes events"] | None
     solved_bar: Solved
 
@@ -257,7 +257,7 @@ def _undo(
     system: System, inputs: Inputs, given: _ToUndo, was: _Bars, args_bar: dict[int, Any]
 ) -> tuple[_Bars, dict[int, Any]]:
     """The gradients as they are before the records' steps, and the jumps at their starts."""
-    record, is_used, event_ts, (ys_bar, delays_bar) = given
+    record, is_used, is_lost, event_ts, (ys_bar, delays_bar) = given
     ends = None if was.ends is None else _ends(inputs.ts)
     varied = _Varied(ends, {i: inputs.args[i] for i in args_bar})
     made = _Jumps(system, inputs, record, is_used, event_ts)
@@ -280,6 +280,9 @@ def _undo(
     y_bar = _masked(system, inputs, is_used, bars[0], was.y)
     varied_bar = jax.tree.map(jnp.add, _Varied(was.ends, args_bar), bars[1])
     y_bar, varied_bar = made.undo(varied, delays_bar, (y_bar, varied_bar))
+    # After the loop, this would be one more kernel for each gradient.
+    factor, bars = jnp.where(system.any(is_lost), jnp.nan, 1), (y_bar, interior_bar, varied_bar)
+    y_bar, interior_bar, varied_bar = jax.tree.map(lambda x: x * factor.astype(x.dtype), bars)
     return _Bars(index, y_bar, interior_bar, varied_bar.ends), varied_bar.args
 
 
@@ -327,15 +330,12 @@ def gradient(
         tape, is_lost = _refill(system, inputs, was.tape, was.remaining, was.is_lost, event_ts)
         record = _last_step(system, inputs, tape, was.remaining)
         y, is_used = system.map(prepare)(inputs, record, report)
-        given = _ToUndo(record._replace(y=y), is_used, event_ts, solved_bar)
+        given = _ToUndo(record._replace(y=y), is_used, is_lost, event_ts, solved_bar)
         undo = functools.partial(_undo, system)
-        bars = in_busy_lanes(system, undo, is_used, inputs, given, was.bars, was.args_bar)
+        bars = sum_busy(system, undo, is_used | is_lost, inputs, given, was.bars, was.args_bar)
         is_finished = is_lost | (record.accepted & (record.t == inputs.ts[..., 0]))
         end = jnp.where(record.accepted, stop_gradient(record.t), was.remaining.end)
         remaining = _Remaining(end, was.remaining.has_steps & ~is_finished)
-        # After the loop, this would be one more kernel for each gradient.
-        factor = jnp.where(system.any(is_lost), jnp.nan, 1)
-        bars = jax.tree.map(lambda x: x * factor.astype(x.dtype) if is_inexact(x) else x, bars)
         tape = tape.trimmed(system.any(system.map(_is_before)(inputs, tape.rows.t, remaining)))
         return _Undoing(tape, remaining, is_lost, *bars)
 

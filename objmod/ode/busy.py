@@ -1,7 +1,7 @@
 """Making a round in only the *busy* lanes, so that a few hard ones do not hold up the rest.
 
-While most lanes are busy, a round takes them all. After that it gathers the busy ones into narrow
-*groups*. Lanes know nothing of each other, so the results are the same but for rounding.
+A round gathers the busy lanes into narrow *groups*, and takes those in turn. Lanes know nothing of
+each other, so the results are the same but for rounding.
 """
 
 import functools
@@ -19,21 +19,40 @@ from objmod.ode.system import System, reusable
 
 T = TypeVar("T")
 Sums = dict[int, Any]  # a gradient for some of the arguments, by their positions
+Round = Callable[[Inputs, Any, T, Sums], tuple[T, Sums]]
 
-_GROUPS = 8  # would hold all the lanes
+_MOST_GROUPS = 8
 _LEAST_LANES = 32
-_LEAST_WORK = 2**15  # in values that one evaluation makes in all lanes; less is all fixed costs
+_LEAST_WORK = 2**14  # values that one evaluation makes in a group; less would be all fixed costs
 _MOST_COPIED = 16  # values that may be gathered for each value that an evaluation makes
 _AS_GIVEN: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-class _Lanes:
-    """Takes lanes out along one of the lane axes, and puts them back."""
+class _Groups:
+    """Takes groups of lanes out along the longest lane axis, and puts them back."""
 
-    def __init__(self, system: System, axis: int):
-        self.axis = axis
+    def __init__(self, system: System, is_busy: Bool[Array, "*lanes"], work: int):
+        self.axis = axis = is_busy.shape.index(max(is_busy.shape))
         by_argument = zip(*[lane.mapped for lane in system.lanes], strict=True)
         self.axes = {i: sum(x[:axis]) for i, x in enumerate(by_argument) if x[axis]}
+        self.is_busy = jnp.any(is_busy, [other for other in range(is_busy.ndim) if other != axis])
+        self.most = min(max(work // _LEAST_WORK, 1), _MOST_GROUPS)
+        self.width = -(-len(self.is_busy) // self.most)
+        self.count = (jnp.sum(self.is_busy, dtype=jnp.int32) + self.width - 1) // self.width
+
+    def run(self, fn: Round[T], inputs: Inputs, given: Any, carry: T, sums: Sums) -> tuple[T, Sums]:
+        """If every group is needed, the last two may overlap."""
+
+        def in_group(number: Any, was: Any) -> Any:
+            _, busy_first = jax.lax.top_k(self.is_busy.astype(jnp.float32), len(self.is_busy))
+            chosen = jax.lax.dynamic_slice_in_dim(busy_first, number * self.width, self.width)
+            own, *others = self.taken(chosen, (inputs._replace(args=[]), given, was[0]))
+            args = self.taken_args(chosen, dict(enumerate(inputs.args)))
+            own = own._replace(args=[*args.values()])
+            carry, sums = fn(own, *others, self.taken_args(chosen, was[1]))
+            return self.put(chosen, was[0], carry), self.put_args(chosen, was[1], sums)
+
+        return jax.lax.fori_loop(jnp.int32(0), self.count, in_group, (carry, sums))
 
     def taken(self, chosen: Any, tree: T, axis: int | None = None) -> T:
         index = (slice(None),) * (self.axis if axis is None else axis) + (chosen,)
@@ -51,8 +70,8 @@ class _Lanes:
         return part | {i: self.put(chosen, args[i], part[i], self.axes[i]) for i in mapped}
 
 
-def _lanes_to_narrow(system: System, inputs: Inputs, is_busy: Array, others: Any) -> _Lanes | None:
-    """Along the longest lane axis, if gathering there is possible and pays."""
+def _groups_for(system: System, inputs: Inputs, is_busy: Array, others: Any) -> _Groups | None:
+    """`None` unless gathering lanes is possible, and pays."""
     arrays = jax.tree.leaves((inputs, others))
     sizes = [*result_sizes(system.equation.field), *[8 * x.size for x in system.state_types]]
     is_known = all(isinstance(size, int) for size in (*sizes, *[x.size for x in arrays]))
@@ -63,51 +82,11 @@ def _lanes_to_narrow(system: System, inputs: Inputs, is_busy: Array, others: Any
         return None
     if not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
         return None
-    lanes = _Lanes(system, is_busy.shape.index(max(is_busy.shape)))
-    mapped = inputs._replace(args=[inputs.args[i] for i in lanes.axes]), others
-    work, copied = is_busy.size * sum(sizes), sum(x.size for x in jax.tree.leaves(mapped))
-    is_wide = max(is_busy.shape) >= _LEAST_LANES and system.lanes[lanes.axis].spmd_name is None
-    return lanes if is_wide and max(_LEAST_WORK, copied / _MOST_COPIED) <= work else None
-
-
-def in_busy_lanes(
-    system: System,
-    fn: Callable[[Inputs, Any, T, Sums], tuple[T, Sums]],
-    is_busy: Bool[Array, "*lanes"],
-    inputs: Inputs,
-    given: Any,
-    carry: T,
-    sums: Sums,
-    is_rare: bool = False,
-) -> tuple[T, Sums]:
-    """`fn(inputs, given, carry, sums)`, which must leave `carry` and `sums` be in an idle lane.
-
-    All the arrays of `given` and `carry` have the lane axes. A round that `is_rare` is always made
-    in groups. That is a little slower while most lanes are busy, but is compiled only once. Its
-    last two groups may overlap, so `fn` must then not read `carry` or `sums`.
-    """
-    whole = functools.partial(fn, inputs, given)
-    if (lanes := _lanes_to_narrow(system, inputs, is_busy, (given, carry))) is None:
-        return whole(carry, sums)
-    is_busy = jnp.any(is_busy, [axis for axis in range(is_busy.ndim) if axis != lanes.axis])
-    width, count = -(-len(is_busy) // _GROUPS), jnp.sum(is_busy, dtype=jnp.int32)
-    most = len(is_busy) if is_rare else width * (_GROUPS // 2 + 1)
-
-    def in_group(number: Any, was: Any) -> Any:
-        order = jax.lax.top_k(is_busy.astype(jnp.float32), most)[1]  # the busy lanes come first
-        chosen = jax.lax.dynamic_slice_in_dim(order, number * width, width)
-        own, *others = lanes.taken(chosen, (inputs._replace(args=[]), given, was[0]))
-        args = lanes.taken_args(chosen, dict(enumerate(inputs.args)))
-        own = own._replace(args=[*args.values()])
-        carry, sums = fn(own, *others, lanes.taken_args(chosen, was[1]))
-        return lanes.put(chosen, was[0], carry), lanes.put_args(chosen, was[1], sums)
-
-    def in_groups(*start: Any) -> Any:
-        return jax.lax.fori_loop(jnp.int32(0), (count + width - 1) // width, in_group, start)
-
-    if is_rare:
-        return in_groups(carry, sums)
-    return jax.lax.cond(count > most, whole, in_groups, carry, sums)
+    groups = _Groups(system, is_busy, work := is_busy.size * sum(sizes))
+    mapped = inputs._replace(args=[inputs.args[i] for i in groups.axes]), others
+    is_cheap = sum(x.size for x in jax.tree.leaves(mapped)) <= _MOST_COPIED * work
+    is_wide = max(is_busy.shape) >= _LEAST_LANES and system.lanes[groups.axis].spmd_name is None
+    return groups if is_wide and is_cheap and groups.most > 1 else None
 
 
 def map_busy(
@@ -117,12 +96,30 @@ def map_busy(
     inputs: Inputs,
     given: tuple[Any, ...],
     idle: T,
-    is_rare: bool = False,
 ) -> T:
     """`system.map(fn)(inputs, *given)`. A lane that is not busy may get its part of `idle`."""
     mapped = system.map(fn)
+    if (groups := _groups_for(system, inputs, is_busy, (given, idle))) is None:
+        return mapped(inputs, *given)
+    return groups.run(lambda own, given, *_: (mapped(own, *given), {}), inputs, given, idle, {})[0]
 
-    def in_lanes(inputs: Inputs, given: Any, *_: Any) -> tuple[T, Sums]:
-        return mapped(inputs, *given), {}
 
-    return in_busy_lanes(system, in_lanes, is_busy, inputs, given, idle, {}, is_rare)[0]
+def sum_busy(
+    system: System,
+    fn: Round[T],
+    is_busy: Bool[Array, "*lanes"],
+    inputs: Inputs,
+    given: Any,
+    carry: T,
+    sums: Sums,
+) -> tuple[T, Sums]:
+    """`fn(inputs, given, carry, sums)`, which must leave `carry` and `sums` be in an idle lane.
+
+    All the arrays of `given` and `carry` have the lane axes. Each group adds to the whole of a
+    shared gradient, so while most lanes are busy it is quicker to take them all at once.
+    """
+    whole = functools.partial(fn, inputs, given)
+    if (groups := _groups_for(system, inputs, is_busy, (given, carry))) is None:
+        return whole(carry, sums)
+    in_groups = functools.partial(groups.run, fn, inputs, given)
+    return jax.lax.cond(groups.count > 2 * groups.most // 3, whole, in_groups, carry, sums)

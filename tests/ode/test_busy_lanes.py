@@ -12,7 +12,7 @@ from tests.ode.problems import assert_near, solve
 
 LANES = 37  # which no number of groups divides
 SPINS = np.where(np.arange(LANES) % 9 == 8, 12.0, np.linspace(0.1, 1, LANES))
-Y0S = np.random.default_rng(0).normal(size=(LANES, 2, 64))
+Y0S = np.random.default_rng(0).normal(size=(LANES, 2, 160))
 
 
 def turning(y, t, spin, rate):
