@@ -23,7 +23,9 @@ Round = Callable[[Inputs, Any, T, Sums], tuple[T, Sums]]
 
 _MOST_GROUPS = 8
 _LEAST_LANES = 32
-_LEAST_WORK = 2**14  # values that one evaluation makes in a group; less would be all fixed costs
+# Work is the number of values that one evaluation makes. With less than this in a lane, gathering
+# would cost more than it saves, and in a group, so would starting each kernel.
+_LEAST_IN_A_LANE, _LEAST_IN_A_GROUP = 128, 2**14
 _MOST_COPIED = 16  # values that may be gathered for each value that an evaluation makes
 _AS_GIVEN: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -36,20 +38,20 @@ class _Groups:
         by_argument = zip(*[lane.mapped for lane in system.lanes], strict=True)
         self.axes = {i: sum(x[:axis]) for i, x in enumerate(by_argument) if x[axis]}
         self.is_busy = jnp.any(is_busy, [other for other in range(is_busy.ndim) if other != axis])
-        self.most = min(max(work // _LEAST_WORK, 1), _MOST_GROUPS)
+        self.most = min(max(work // _LEAST_IN_A_GROUP, 1), _MOST_GROUPS)
         self.width = -(-len(self.is_busy) // self.most)
         self.count = (jnp.sum(self.is_busy, dtype=jnp.int32) + self.width - 1) // self.width
 
     def run(self, fn: Round[T], inputs: Inputs, given: Any, carry: T, sums: Sums) -> tuple[T, Sums]:
         """If every group is needed, the last two may overlap."""
+        _, busy_first = jax.lax.top_k(self.is_busy.astype(jnp.float32), len(self.is_busy))
 
         def in_group(number: Any, was: Any) -> Any:
-            _, busy_first = jax.lax.top_k(self.is_busy.astype(jnp.float32), len(self.is_busy))
             chosen = jax.lax.dynamic_slice_in_dim(busy_first, number * self.width, self.width)
-            own, *others = self.taken(chosen, (inputs._replace(args=[]), given, was[0]))
+            own, its_given, carry = self.taken(chosen, (inputs._replace(args=[]), given, was[0]))
             args = self.taken_args(chosen, dict(enumerate(inputs.args)))
             own = own._replace(args=[*args.values()])
-            carry, sums = fn(own, *others, self.taken_args(chosen, was[1]))
+            carry, sums = fn(own, its_given, carry, self.taken_args(chosen, was[1]))
             return self.put(chosen, was[0], carry), self.put_args(chosen, was[1], sums)
 
         return jax.lax.fori_loop(jnp.int32(0), self.count, in_group, (carry, sums))
@@ -73,14 +75,15 @@ class _Groups:
 def _groups_for(system: System, inputs: Inputs, is_busy: Array, others: Any) -> _Groups | None:
     """`None` unless gathering lanes is possible, and pays."""
     arrays = jax.tree.leaves((inputs, others))
-    sizes = [*result_sizes(system.equation.field), *[8 * x.size for x in system.state_types]]
+    sums = [8 * x.size for x in system.state_types]  # those that a step makes of its slopes
+    sizes = [*result_sizes(system.equation.field), *sums]
     is_known = all(isinstance(size, int) for size in (*sizes, *[x.size for x in arrays]))
     # An accelerator runs the lanes side by side, and so has nothing to gain.
     if not (system.lanes and is_known and jax.default_backend() == "cpu"):
         return None
     if any(axis_of(effect) for jaxpr in system.equation.jaxprs for effect in jaxpr.effects):
         return None
-    if not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
+    if sum(sizes) < _LEAST_IN_A_LANE or not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
         return None
     groups = _Groups(system, is_busy, work := is_busy.size * sum(sizes))
     mapped = inputs._replace(args=[inputs.args[i] for i in groups.axes]), others
