@@ -14,7 +14,7 @@ from objmod.nn.checks import checked_input, describe, mismatch
 from objmod.nn.ode import NeuralODE
 from objmod.nn.parameters import floating, widened
 from objmod.ode.failure import are_in_order
-from objmod.ode.options import checked_times
+from objmod.ode.options import KNOTS, checked_times
 from objmod.ode.system import read_row
 
 _NOT_OPTIONS = "autonomous", "breaks", "at_break", "event", "hmax", "dt0"
@@ -140,7 +140,9 @@ class NeuralCDE(NeuralODE):
         # The solver's time counts the samples, so it is never too coarse, however close they are.
         places = jnp.arange(count, dtype=times.dtype)
         places = jnp.where(are_in_order(times), places, jnp.nan)
-        changes: dict[str, Any] = {} if self.method else {"breaks": places}
+        changes: dict[str, Any] = (
+            {} if self.method else {"breaks": places if self.solver else KNOTS}
+        )
         if not (self.method or self.solver) and isinstance(count, int):
             changes["checkpoints"] = self.checkpoints + min(count, _MOST_KNOTS)
         ys, counts = self._solve(slope, y0, places, **changes)

@@ -151,9 +151,9 @@ def filter_odeint(
     atol, atols = checks.checked_tolerances(
         rtol, defaults[1] if atol is None else atol, stager.state
     )
-    declared = times if breaks is ts else checks.checked_breaks(breaks, times.dtype)
+    declared = times if breaks is checks.KNOTS else checks.checked_breaks(breaks, times.dtype)
     blank = blank._replace(has_breaks=declared is not None, has_atols=atols is not None)
-    blank = blank._replace(stops_at_times=breaks is ts)
+    blank = blank._replace(has_knots=breaks is checks.KNOTS)
     if at_break is not None and declared is not None:
         bodies["dose"] = stager.giving_state("dose", at_break)
     elif at_break is not None and isinstance(breaks, tuple | None):

@@ -287,8 +287,8 @@ def _undo(
 
 
 def _to_read(system: System, step: Step) -> Step:
-    """At its very ends a step is read without its last slope, which saves an evaluation."""
-    if system.equation.stops_at_times and not system.moves_times:
+    """Knots lie at the ends of steps, which are read without the last slope's evaluation."""
+    if system.equation.has_knots and not system.moves_times:
         zeros = [*map(jnp.zeros_like, step.y0)]
         step = step._replace(first_slope=zeros, last_slope=zeros, bulge=zeros)
     return to_interpolate(step)

@@ -23,7 +23,7 @@ class Equation(NamedTuple):
     max_events: int = 0
     has_breaks: bool = False
     has_atols: bool = False
-    stops_at_times: bool = False  # each of `ts` is a declared break, so none lies within a step
+    has_knots: bool = False  # the times are the field's breaks, and it has no others, as in a CDE
 
     @property
     def jaxprs(self) -> list[Any]:

@@ -21,6 +21,7 @@ from objmod.ode.step import State
 from objmod.ode.tableaux import ODE_METHODS
 
 MXSTEP, CHECKPOINTS = 100_000, 32
+KNOTS = object()  # as `breaks`, it sets `Equation.has_knots`
 NO_LIMIT = 2**31 - 1  # for `mxstep`
 # The default `rtol` and `atol`, by the precision of `y`.
 DOUBLE_TOLERANCES, SINGLE_TOLERANCES = (1.4e-8, 1.4e-8), (1e-7, 1.4e-8)

@@ -70,7 +70,7 @@ class System:
         self.coupled = tuple(dict.fromkeys(x for j in equation.jaxprs for x in collective_axes(j)))
 
         self.switches = find_switches(equation.field, equation.size)
-        self.timed = self.reader(lambda switch: switch.makes_breaks)
+        self.timed = self.reader(lambda switch: switch.makes_breaks and not equation.has_knots)
         self.moving = self.reader(self._is_moving)
         self.crossed = self.reader(
             lambda x: x.makes_crossings or (crosses_breaks and self._is_moving(x))
