@@ -145,6 +145,10 @@ def look(
 
     soonest, way = beside(ts, step.t0, 1), direction(ts)
     t = jnp.where(is_met, way * jnp.clip(way * before, way * soonest, way * step.t1), step.t1)
+    # A bounce lower than rounding can seem to cross zero while it rises, and a reset would then
+    # send it through the floor. So it counts as an event that time cannot tell from the last.
+    is_rounding = is_met & is_at_event & (leaving * way * jax.grad(value)(t) > 0)
+    t = jnp.where(is_rounding, soonest, t)
     *at_event, last = jnp.unstack(system.at_each(value, jnp.stack([t, after, step.t1])))
     has_crossed = side * last < jnp.minimum(side * first, 0)
     side = jnp.where(is_met, leaving, jnp.where(has_crossed, -side, side))

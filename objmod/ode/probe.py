@@ -29,6 +29,7 @@ from objmod.ode.system import System, copies, like
 
 SLACK = 10  # times the tolerance, so that the probe seldom decides a step that `y` could
 _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over `h**5`
+_CAUTION = 2  # one direction may show only a part of the error of a derivative
 _SMALL = 1e-2  # a larger weight shows in `y`, so that its gradient is within 100 tolerances
 _STAGES = len(ERROR)
 # For each stage, its node and the weights of the stages before it.
@@ -155,7 +156,7 @@ def hidden_ratio(
     slopes = jax.lax.fori_loop(jnp.zeros_like(count), count, add_stage, slopes)
     errors = [jnp.where(x, e, 0) for x, e in zip(checked, increment(ERROR, slopes), strict=True)]
     sizes = [abs(x) + abs(rise) for x, rise in zip(probe, increment(ROWS[-1], slopes), strict=True)]
-    return _ratio(system, inputs, norm(errors, sizes, h.dtype)), count
+    return _ratio(system, inputs, _CAUTION * norm(errors, sizes, h.dtype)), count
 
 
 def any_flagged(flags: list[Bool[Array, "..."]]) -> Any:

@@ -74,10 +74,10 @@ def test_a_second_derivative_through_bounces(x64):
 
 @pytest.mark.full_run
 def test_endless_bounces_fail_and_never_fall_through_the_floor():
-    restitutions, floors = np.meshgrid([0, 0.01, 0.1, 0.3, 0.5, 0.7], [0, 1, -30])
+    restitutions, floors = np.meshgrid(np.linspace(0, 0.7, 71), [0, 0.1, 1, 3, -30])
     run = jax.vmap(lambda restitution, floor: bounce(1.0, restitution, 20.0, floor, most=100))
     (heights, _), stats = jax.jit(run)(restitutions.ravel(), floors.ravel())
-    assert stats.reason.tolist() == [8] * 18
+    assert stats.reason.tolist() == [8] * floors.size
     assert np.isnan(heights[:, 1:]).all()
     assert_near(stats.y[0], floors.ravel(), 1e-4)
     with pytest.warns(om.SolveWarning, match="max_events"):
