@@ -90,7 +90,7 @@ def _refill(
 
     def one_round(carry: Any) -> Any:
         at, is_running, is_lost, tape = carry
-        trial = trials(system, inputs, at, event_ts, is_running)
+        trial = trials(system, inputs, at, event_ts, is_running, is_rare=True)
         redo = system.map(functools.partial(_redo, system))
         at, is_running, is_lost_now, record = redo(
             inputs, at, trial, is_running, remaining.end, event_ts

@@ -1,7 +1,7 @@
 """Making a round in only the *busy* lanes, so that a few hard ones do not hold up the rest.
 
-A round gathers the busy lanes into narrow *groups*, and takes those in turn. Lanes know nothing of
-each other, so the results are the same but for rounding.
+While most lanes are busy, a round takes them all. After that it gathers the busy ones into narrow
+*groups*. Lanes know nothing of each other, so the results are the same but for rounding.
 """
 
 import functools
@@ -92,21 +92,6 @@ def _groups_for(system: System, inputs: Inputs, is_busy: Array, others: Any) -> 
     return groups if is_wide and is_cheap and groups.most > 1 else None
 
 
-def map_busy(
-    system: System,
-    fn: Callable[..., T],
-    is_busy: Bool[Array, "*lanes"],
-    inputs: Inputs,
-    given: tuple[Any, ...],
-    idle: T,
-) -> T:
-    """`system.map(fn)(inputs, *given)`. A lane that is not busy may get its part of `idle`."""
-    mapped = system.map(fn)
-    if (groups := _groups_for(system, inputs, is_busy, (given, idle))) is None:
-        return mapped(inputs, *given)
-    return groups.run(lambda own, given, *_: (mapped(own, *given), {}), inputs, given, idle, {})[0]
-
-
 def sum_busy(
     system: System,
     fn: Round[T],
@@ -118,11 +103,32 @@ def sum_busy(
 ) -> tuple[T, Sums]:
     """`fn(inputs, given, carry, sums)`, which must leave `carry` and `sums` be in an idle lane.
 
-    All the arrays of `given` and `carry` have the lane axes. Each group adds to the whole of a
-    shared gradient, so while most lanes are busy it is quicker to take them all at once.
+    All the arrays of `given` and `carry` have the lane axes.
     """
     whole = functools.partial(fn, inputs, given)
     if (groups := _groups_for(system, inputs, is_busy, (given, carry))) is None:
         return whole(carry, sums)
     in_groups = functools.partial(groups.run, fn, inputs, given)
     return jax.lax.cond(groups.count > 2 * groups.most // 3, whole, in_groups, carry, sums)
+
+
+def map_busy(
+    system: System,
+    fn: Callable[..., T],
+    is_busy: Bool[Array, "*lanes"],
+    inputs: Inputs,
+    given: tuple[Any, ...],
+    idle: T,
+    is_rare: bool,
+) -> T:
+    """`system.map(fn)(inputs, *given)`. A lane that is not busy may get its part of `idle`.
+
+    Work that `is_rare` is always done in groups, which is slower but is compiled only once.
+    """
+
+    def in_lanes(inputs: Inputs, given: Any, *_: Any) -> tuple[T, Sums]:
+        return system.map(fn)(inputs, *given), {}
+
+    if is_rare and (groups := _groups_for(system, inputs, is_busy, (given, idle))):
+        return groups.run(in_lanes, inputs, given, idle, {})[0]
+    return sum_busy(system, in_lanes, is_busy, inputs, given, idle, {})[0]

@@ -115,7 +115,9 @@ def _trial(system: System, inputs: Inputs, at: Position, event_ts: Any) -> Any:
     return (step, delay, ratio), (first.t, last.t)
 
 
-def trials(system: System, inputs: Inputs, at: Position, event_ts: Any, is_busy: Any) -> Trial:
+def trials(
+    system: System, inputs: Inputs, at: Position, event_ts: Any, is_busy: Any, is_rare: bool = False
+) -> Trial:
     """The next step in each lane. Where it is not busy, that is meaningless."""
 
     def hidden(inputs: Inputs, step: Step, is_busy: Any) -> Any:
@@ -125,7 +127,7 @@ def trials(system: System, inputs: Inputs, at: Position, event_ts: Any, is_busy:
     zero, none = jnp.zeros_like(at.t), jnp.zeros_like(inputs.limits.mxstep)
     idle = (Step(at.t, at.t, *[at.y] * 8), zero, zero), (at.t, at.t)
     one, given = functools.partial(_trial, system), (at, event_ts)
-    (step, delay, ratio), ends = map_busy(system, one, is_busy, inputs, given, idle)
+    (step, delay, ratio), ends = map_busy(system, one, is_busy, inputs, given, idle, is_rare)
     if system.probed is None:
         return Trial(step, delay, ratio, none)
     parts, is_needed = system.map(hidden)(inputs, step, is_busy)
@@ -133,7 +135,8 @@ def trials(system: System, inputs: Inputs, at: Position, event_ts: Any, is_busy:
         functools.partial(probe.hidden_ratio, system),
         (to_interpolate(step), ends, parts),
     )
-    more, count = map_busy(system, check, is_needed, inputs, given, (zero, none))
+    is_rare |= not system.switches.computes_with_time
+    more, count = map_busy(system, check, is_needed, inputs, given, (zero, none), is_rare)
     return Trial(step, delay, jnp.maximum(ratio, more), count + 1)
 
 
