@@ -128,10 +128,8 @@ class NeuralCDE(NeuralODE):
 
         def slope(y: Any, place: Any) -> Any:
             index = jnp.clip(place.astype(jnp.int32), 0, rises.shape[0] - 1)
-            rate, share = (
-                read_row(rises, index),
-                (place - index.astype(place.dtype)).astype(rises.dtype),
-            )
+            rate = read_row(rises, index)
+            share = (place - index.astype(place.dtype)).astype(rises.dtype)
             if bends is not None:
                 rate += read_row(bends, index) * (1 - share) * (1 - 3 * share)
             matrix = self._matrix(y, channels)

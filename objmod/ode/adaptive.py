@@ -11,7 +11,7 @@ from objmod.ode.equation import Equation
 from objmod.ode.failure import Status
 from objmod.ode.inputs import Inputs
 from objmod.ode.running import Result
-from objmod.ode.unreached import unknown_derivatives
+from objmod.ode.unreached import cause_of, unknown_derivatives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Adaptive:
         has_ended = report.status == Status.EVENT
         # The step that would have given an event its derivative may be the one that failed.
         is_cut_off = (report.status > Status.EVENT) & (report.event_ts == report.time)
-        cause = sum((jnp.sum(x.real).astype(t.dtype) for x in y), jnp.zeros_like(delays))
+        cause = cause_of(y, jnp.zeros_like(delays))
         event_ts = report.event_ts + delays + unknown_derivatives(is_cut_off, cause)
         event_ts = jnp.where(jnp.isfinite(report.event_ts), event_ts, jnp.nan)
         return Result(ys, report, y, t + jnp.where(has_ended, delays[0], 0), event_ts)

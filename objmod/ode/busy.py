@@ -74,14 +74,15 @@ class _Groups:
 
 def _groups_for(system: System, inputs: Inputs, is_busy: Array, others: Any) -> _Groups | None:
     """`None` unless gathering lanes is possible, and pays."""
+    # An accelerator runs the lanes side by side, and so has nothing to gain.
+    if not system.lanes or jax.default_backend() != "cpu":
+        return None
+    if any(axis_of(effect) for jaxpr in system.equation.jaxprs for effect in jaxpr.effects):
+        return None
     arrays = jax.tree.leaves((inputs, others))
     sums = [8 * x.size for x in system.state_types]  # those that a step makes of its slopes
     sizes = [*result_sizes(system.equation.field), *sums]
-    is_known = all(isinstance(size, int) for size in (*sizes, *[x.size for x in arrays]))
-    # An accelerator runs the lanes side by side, and so has nothing to gain.
-    if not (system.lanes and is_known and jax.default_backend() == "cpu"):
-        return None
-    if any(axis_of(effect) for jaxpr in system.equation.jaxprs for effect in jaxpr.effects):
+    if not all(isinstance(size, int) for size in (*sizes, *[x.size for x in arrays])):
         return None
     if sum(sizes) < _LEAST_IN_A_LANE or not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
         return None

@@ -26,7 +26,7 @@ from objmod.ode.readings import Reader, Reading, flipped, joined
 from objmod.ode.step import State, Time
 from objmod.ode.system import System, choose
 from objmod.ode.tableaux import TABLEAUX, Slope, tableau_step
-from objmod.ode.unreached import unknown_derivatives
+from objmod.ode.unreached import cause_of, unknown_derivatives
 
 
 class Moment(NamedTuple):
@@ -119,7 +119,7 @@ def _unknown_if_it_leaps(
     near = abs(rate) * span * jnp.maximum(1e-2, 10 * (limits.rtol + limits.atol))
     has_leapt = is_due & (abs(condition(system, *stop_gradient((inputs, y, t)))) > near)
     read = [*y, *filter(is_inexact, inputs.args[system.equation.place_of("condition")])]
-    return unknown_derivatives(has_leapt, sum((jnp.sum(x.real).astype(t.dtype) for x in read), t))
+    return unknown_derivatives(has_leapt, cause_of(read, t))
 
 
 def _event(system: System, inputs: Inputs, y: State, at: Moment, _: Any) -> Any:

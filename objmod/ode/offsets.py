@@ -31,10 +31,11 @@ class _Finder:
     def apply(self, operation: Operation, facts: list[_Uses]) -> tuple[list[_Uses], None] | None:
         if operation.name == "jit":
             return None
-        summed = _Uses(*[frozenset().union(*each) for each in zip(*facts, strict=True)])
-        return [summed if operation.name in _SUMS else self.join(facts)] * len(
-            operation.out_types
-        ), None
+        if operation.name in _SUMS:
+            fact = _Uses(*[frozenset().union(*each) for each in zip(*facts, strict=True)])
+        else:
+            fact = self.join(facts)
+        return [fact] * len(operation.out_types), None
 
 
 def find_offsets(field: Any, size: int) -> frozenset[int]:

@@ -92,10 +92,10 @@ def _is_small(weights: Array) -> Bool[Array, ""]:
 
 def may_hide(system: System, inputs: Inputs) -> Any:
     """Whether even the parts of `y` that move may show nothing of what a weight scales."""
-    offsets = find_offsets(system.equation.field, system.equation.size)
-    weights = jax.lax.stop_gradient([inputs.args[i] for i in _nudged(system) if i not in offsets])
     if _nudged(system) and system.switches.computes_with_time:
         return True
+    offsets = find_offsets(system.equation.field, system.equation.size)
+    weights = jax.lax.stop_gradient([inputs.args[i] for i in _nudged(system) if i not in offsets])
     return functools.reduce(jnp.logical_or, map(_is_small, weights), False)
 
 

@@ -23,7 +23,7 @@ from objmod.ode.field import Body, Stager
 from objmod.ode.inputs import Inputs, Limits
 from objmod.ode.step import State, Time
 from objmod.ode.system import default_promotion
-from objmod.ode.unreached import mark_unreached, unknown_derivatives
+from objmod.ode.unreached import cause_of, mark_unreached, unknown_derivatives
 
 
 class Result(NamedTuple):
@@ -126,7 +126,7 @@ def _stats(result: Result, y0: State) -> SolveStats:
     """Where a solve happens to fail has no derivative."""
     report, is_ok = result.report, succeeded(result.report.status)
     y = [x + unknown_derivatives(~is_ok, x) for x in result.y]
-    cause = sum((jnp.sum(x.real).astype(result.t.dtype) for x in result.y), 0 * report.time)
+    cause = cause_of(result.y, 0 * report.time)
     t = result.t + unknown_derivatives(~is_ok, cause)
     counts = report.steps, report.rejected, report.evaluations
     ending = report.status, t, _narrowed(y, y0), result.event_ts

@@ -65,6 +65,11 @@ def unknown_derivatives(is_unknown: Any, cause: Array, order: int = 1) -> Array:
     return _unknown(is_unknown | (jnp.zeros_like(still) != 0), still, *[change] * order)
 
 
+def cause_of(arrays: State, start: Array) -> Array:
+    """A `cause` of the type of `start`, which depends on it and on each of `arrays`."""
+    return sum((jnp.sum(x.real).astype(start.dtype) for x in arrays), start)
+
+
 def _total(number: int, array: Any, is_weighted: bool) -> Float[Array, ""]:
     real = array.real + math.pi * array.imag if jnp.iscomplexobj(array) else array
     real = real.astype(jnp.float32)
