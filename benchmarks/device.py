@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 import objmod as om
 from benchmarks import ode, ode_problems
-from benchmarks.models import ADAM, WIDTH, Net, params_of, step, step_by_hand
+from benchmarks.models import ADAM, WIDTH, Net, step, training_by_hand
 from benchmarks.timing import ratios
 
 _SOLVER = "accuracy", "derivatives", "breaks", "busy_lanes", "doses", "events", "fixed"
@@ -57,17 +57,8 @@ def solver_rows() -> Iterator[tuple[str, str]]:
 
 def dispatch_row() -> tuple[str, str]:
     model, x = Net(64), jnp.ones((4, WIDTH))
-    optimizer, jitted, by_hand = (
-        om.Optimizer(model, ADAM),
-        om.filter_jit(step),
-        jax.jit(step_by_hand),
-    )
-    state = [params_of(model), ADAM.init(params_of(model))]
-
-    def baseline() -> jax.Array:
-        *state[:], loss = by_hand(*state, x)
-        return loss
-
+    optimizer, jitted = om.Optimizer(model, ADAM), om.filter_jit(step)
+    baseline = training_by_hand(64, x)
     seconds, found = ratios(baseline, {"step": lambda: jitted(model, optimizer, x)})
     return "A train step of 64 layers", f"{found['step']:.2f} x jax.jit's {seconds * 1e3:.1f} ms"
 

@@ -5,11 +5,11 @@ modes, so does the hand-written code, since that alone costs time in the process
 """
 
 import dataclasses
+import functools
 import itertools
 import logging
 import statistics
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,15 @@ from tqdm import tqdm
 
 import objmod as om
 from benchmarks import peers
-from benchmarks.models import ADAM, WIDTH, Net, forward_by_hand, params_of, step, step_by_hand
+from benchmarks.models import (
+    ADAM,
+    WIDTH,
+    Net,
+    forward_by_hand,
+    params_of,
+    step,
+    training_by_hand,
+)
 from benchmarks.timing import Job, ratios, report, seconds_per_call
 
 TARGETS = {
@@ -96,18 +104,7 @@ def forward_jobs(depth: int, x: jax.Array) -> tuple[Job, dict[str, Job], dict[st
 
 
 def train_jobs(depth: int, x: jax.Array) -> tuple[Job, dict[str, Job], dict[str, Job]]:
-    by_hand = jax.jit(lambda p, s, x, training=True: step_by_hand(p, s, x), static_argnums=3)
-
-    def training() -> Callable[..., jax.Array]:
-        params = params_of(Net(depth))
-        opt_state = ADAM.init(params)
-
-        def train(*mode: bool) -> jax.Array:
-            nonlocal params, opt_state
-            params, opt_state, loss = by_hand(params, opt_state, x, *mode)
-            return loss
-
-        return train
+    training = functools.partial(training_by_hand, depth, x)
 
     def make() -> tuple[Net, om.Optimizer]:
         model = Net(depth)

@@ -1,5 +1,6 @@
 """One tanh MLP and its train step, by hand and with objmod."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,3 +51,19 @@ def step_by_hand(params: Params, opt_state: Any, x: Batch) -> tuple[Any, Any, Fl
     loss, grads = jax.value_and_grad(lambda p: jnp.mean(forward_by_hand(p, x) ** 2))(params)
     updates, opt_state = ADAM.update(grads, opt_state, params)
     return optax.apply_updates(params, updates), opt_state, loss
+
+
+_jitted_step = jax.jit(lambda p, s, x, training=True: step_by_hand(p, s, x), static_argnums=3)
+
+
+def training_by_hand(depth: int, x: Batch) -> Callable[..., Float[Array, ""]]:
+    """A function that takes one more step. It may be given a mode, which is static."""
+    params = params_of(Net(depth))
+    opt_state = ADAM.init(params)
+
+    def train(*mode: bool) -> Float[Array, ""]:
+        nonlocal params, opt_state
+        params, opt_state, loss = _jitted_step(params, opt_state, x, *mode)
+        return loss
+
+    return train

@@ -36,9 +36,11 @@ def timed(name: str, problem: Problem, theirs: Any, ours: Any, target: float) ->
     report(f"{name}, which takes {seconds * 1e3:.0f} ms", found[name], target)
 
 
-def at_equal_accuracy(
+def at_loosest_tolerance(
     name: str, problem: Problem, theirs: Callable[[float], Any], ours: Callable[[float], Any]
 ) -> None:
+    """The jumps set most of the steps, so objmod may match Diffrax at a far looser tolerance."""
+
     @jax.jit
     def gradient(tolerance: Any, *arguments: Any) -> Any:
         return jax.grad(functools.partial(problem.loss, solve=ours(tolerance)))(*arguments)
@@ -117,7 +119,7 @@ def controlled() -> None:
 
         return solve
 
-    at_equal_accuracy("a CDE on 50 knots", mapped(3 * SIZE, xs), theirs, ours)
+    at_loosest_tolerance("a CDE on 50 knots", mapped(3 * SIZE, xs), theirs, ours)
 
 
 def doses() -> None:
@@ -146,7 +148,7 @@ def doses() -> None:
 
         return solve
 
-    at_equal_accuracy("10 doses", mapped(SIZE, times), theirs, ours)
+    at_loosest_tolerance("10 doses", mapped(SIZE, times), theirs, ours)
 
 
 def main() -> None:

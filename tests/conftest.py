@@ -4,6 +4,8 @@ import os
 import jax
 import pytest
 
+from objmod.transforms.jit import cache
+from objmod.transforms.jit.retraces import Retraces
 from tests.parts import PARTS, part_of
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -29,6 +31,13 @@ def _small_heap():
     # The collector and the leak checker search the heap, and only this test's part matters.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_retraces():
+    # A function warns at its tenth retrace, so one that tests share would depend on their order.
+    for shared in [*cache._shared.values()]:
+        shared.retraces = Retraces()
 
 
 def pytest_addoption(parser):

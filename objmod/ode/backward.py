@@ -7,7 +7,7 @@ Events are not looked for again: steps end at the times that the forward pass fo
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +18,16 @@ from objmod.ode import jumps
 from objmod.ode.busy import sum_busy
 from objmod.ode.crossings import Point
 from objmod.ode.failure import Report, succeeded
-from objmod.ode.forward import (
-    Position,
-    Solved,
-    Trial,
-    attempt,
-    end_of_step,
-    following,
-    step_between,
-    trials,
-)
+from objmod.ode.forward import Solved, attempt, following
 from objmod.ode.inputs import Inputs
 from objmod.ode.jumps import Jump, Moment
 from objmod.ode.step import State, Step, Time, interpolate, to_interpolate
 from objmod.ode.system import System, choose, direction, has_interior, read_row, with_row
 from objmod.ode.tape import Record, Tape, last_where
+from objmod.ode.trial import Position, Trial, end_of_step, step_between, trials
 from objmod.ode.unreached import with_stand_ins
+
+T = TypeVar("T")
 
 
 def _redo(
@@ -45,15 +39,15 @@ def _redo(
     end: Any,
     event_ts: Any,
 ) -> Any:
-    tried = attempt(system, inputs, at, trial, event_ts)
+    step, tried = trial.step, attempt(system, inputs, at, trial, event_ts)
     overshoots = tried.accepted & (direction(inputs.ts) * (at.target - end) > 0)
     accepted = is_running & tried.accepted & ~overshoots
-    moved = following(system, inputs, at, tried, Point(tried.step.y1, tried.step.t1), event_ts)
+    moved = following(system, inputs, at, trial, tried, Point(step.y1, step.t1), event_ts)
     moved = choose(overshoots, at._replace(target=end), moved)
     has_arrived = accepted & (at.target == end)
     is_lost = is_running & tried.is_stuck & ~has_arrived
-    record = Record(at.y, at.t, at.target, accepted)
-    return choose(is_running, moved, at), is_running & ~has_arrived & ~is_lost, is_lost, record
+    record = Record(at.y, at.t, at.target, accepted, step.slopes)
+    return choose(is_running, moved, at), has_arrived, is_lost, record
 
 
 class _Remaining(NamedTuple):
@@ -83,28 +77,31 @@ def _last_step(system: System, inputs: Inputs, tape: Tape, remaining: _Remaining
     return system.map(find)(inputs, tape.rows, remaining)
 
 
-def _refill(
+def _next_to_undo(
     system: System, inputs: Inputs, tape: Tape, remaining: _Remaining, is_lost: Any, event_ts: Any
-) -> tuple[Tape, Any]:
-    """The tape with the steps from its top to the end, and the lanes that could not get there."""
+) -> tuple[Record, Tape, Any]:
+    """Each lane's `_last_step`. If any is missing, the steps from the tape's top are taken again.
+
+    It also gives the tape with those steps, and the lanes that could not get to their end.
+    """
 
     def one_round(carry: Any) -> Any:
-        at, is_running, is_lost, tape = carry
+        at, is_running, last, tape, is_lost = carry
         trial = trials(system, inputs, at, event_ts, is_running, is_rare=True)
         redo = system.map(functools.partial(_redo, system))
-        at, is_running, is_lost_now, record = redo(
+        at, has_arrived, is_stuck, record = redo(
             inputs, at, trial, is_running, remaining.end, event_ts
         )
+        is_running &= ~has_arrived & ~is_stuck
         tape = tape.with_top(record).pushed(system.any(record.accepted) & system.any(is_running))
-        return at, is_running, is_lost | is_lost_now, tape
+        last = _masked(system, inputs, has_arrived, record, last)
+        return at, is_running, last, tape, is_lost | is_stuck
 
-    top = tape.top()
+    top, last = tape.top(), _last_step(system, inputs, tape, remaining)
     is_ahead = system.map(_is_before)(inputs, top.t, remaining)
-    is_missing = is_ahead & ~_last_step(system, inputs, tape, remaining).accepted
     at = Position(top.y, top.t, top.target, None)
-    start = at, system.any(is_missing) & is_ahead, is_lost, tape
-    *_, is_lost, tape = jax.lax.while_loop(lambda carry: system.any(carry[1]), one_round, start)
-    return tape, is_lost
+    start = at, system.any(is_ahead & ~last.accepted) & is_ahead, last, tape, is_lost
+    return jax.lax.while_loop(lambda carry: system.any(carry[1]), one_round, start)[2:]
 
 
 def _covers(system: System, inputs: Inputs, record: Record, index: Int[Array, ""]) -> Any:
@@ -127,13 +124,19 @@ def _start_of(system: System, inputs: Inputs, record: Record, event_ts: Any) -> 
 
 
 def _retake(
-    system: System, inputs: Inputs, y: State, record: Record, is_used: Any, event_ts: Any
+    system: System,
+    ends_only: bool,
+    inputs: Inputs,
+    y: State,
+    record: Record,
+    is_used: Any,
+    event_ts: Any,
 ) -> Step:
     """The record's step, or one of no length in a lane that has nothing to undo."""
     at = _start_of(system, inputs, record, event_ts)
     t1 = end_of_step(system, inputs, at, _tied(inputs.ts, record.target, (-1,)))
     t0, t1 = choose(is_used, (at.t, t1), (stop_gradient(jnp.nan_to_num(inputs.ts[0])),) * 2)
-    return step_between(system.pulled(), inputs, y, t0, t1, None)[0]
+    return step_between(system.pulled(), inputs, y, t0, t1, None, record.slopes, ends_only)[0]
 
 
 class _Varied(NamedTuple):
@@ -150,7 +153,11 @@ class _Jumps:
     """The jumps at the start of the records' steps, made again so that they can be undone."""
 
     def __init__(self, system: System, inputs: Inputs, record: Record, is_used: Any, event_ts: Any):
-        self.system, self.inputs, self.given = system, inputs, (record._replace(y=[]), event_ts)
+        self.system, self.inputs, self.given = (
+            system,
+            inputs,
+            (record._replace(y=[], slopes=[]), event_ts),
+        )
         self.made: list[tuple[Jump, Jump, State, Any]] = []
         self.is_used = is_used
 
@@ -206,7 +213,7 @@ class _Jumps:
         return bars
 
 
-def _masked(system: System, inputs: Inputs, flags: Any, new: State, old: State) -> State:
+def _masked(system: System, inputs: Inputs, flags: Any, new: T, old: T) -> T:
     return system.map(lambda _, *given: choose(*given))(inputs, flags, new, old)
 
 
@@ -263,14 +270,17 @@ def _undo(
     made = _Jumps(system, inputs, record, is_used, event_ts)
     y = made.make(record.y)
 
+    is_at_knots = system.equation.has_knots and not system.moves_times  # which end steps
+    ends_only = is_at_knots or not has_interior(inputs.ts)
+
     def take(y: State, varied: _Varied) -> Step:
-        retake = system.map(functools.partial(_retake, system))
+        retake = system.map(functools.partial(_retake, system, ends_only))
         return retake(varied.within(inputs), y, record, is_used, event_ts)
 
     y1_bar = _masked(system, inputs, is_used, was.y, [*map(jnp.zeros_like, y)])
     index, interior_bar = was.unread, was.interior
     if has_interior(inputs.ts):
-        step, pull_back = jax.vjp(lambda *x: _to_read(system, take(*x)), y, varied)
+        step, pull_back = jax.vjp(lambda *x: to_interpolate(take(*x)), y, varied)
         index, interior_bar, step_bar = _read_outputs(
             system, inputs, step, record, ys_bar, index, interior_bar
         )
@@ -284,14 +294,6 @@ def _undo(
     factor, bars = jnp.where(system.any(is_lost), jnp.nan, 1), (y_bar, interior_bar, varied_bar)
     y_bar, interior_bar, varied_bar = jax.tree.map(lambda x: x * factor.astype(x.dtype), bars)
     return _Bars(index, y_bar, interior_bar, varied_bar.ends), varied_bar.args
-
-
-def _to_read(system: System, step: Step) -> Step:
-    """Knots lie at the ends of steps, which are read without the last slope's evaluation."""
-    if system.equation.has_knots and not system.moves_times:
-        zeros = [*map(jnp.zeros_like, step.y0)]
-        step = step._replace(first_slope=zeros, last_slope=zeros, bulge=zeros)
-    return to_interpolate(step)
 
 
 def _ends(ts: Float[Array, "*lanes times"]) -> Float[Array, "*lanes 2"]:
@@ -318,19 +320,22 @@ def gradient(
     """The gradients of `y0`, of `ts` if it is wanted, and of the arguments at `wanted`."""
     count, ys_bar, event_ts = inputs.ts.shape[-1], solved_bar.ys, report.event_ts
 
-    def prepare(inputs: Inputs, record: Record, report: Report) -> tuple[State, Any]:
+    def prepare(inputs: Inputs, record: Record, report: Report) -> tuple[Record, Any]:
         # An idle lane still meets the field, and must not add `0 * NaN` to a shared gradient.
         is_used = _covers(system, inputs, record, jnp.maximum(report.reached - 1, 0))
         if (times := report.event_ts) is not None:
             is_ahead = jnp.isfinite(times) & (direction(inputs.ts) * (times - record.t) >= 0)
             is_used |= record.accepted & (jnp.any(is_ahead) | succeeded(report.status))
-        return choose(is_used, record.y, [*map(jnp.nan_to_num, inputs.y0)]), is_used
+        idle = [*map(jnp.nan_to_num, inputs.y0)], jax.tree.map(jnp.zeros_like, record.slopes)
+        y, slopes = choose(is_used, (record.y, record.slopes), idle)
+        return record._replace(y=y, slopes=slopes), is_used
 
     def undo_round(was: _Undoing) -> _Undoing:
-        tape, is_lost = _refill(system, inputs, was.tape, was.remaining, was.is_lost, event_ts)
-        record = _last_step(system, inputs, tape, was.remaining)
-        y, is_used = system.map(prepare)(inputs, record, report)
-        given = _ToUndo(record._replace(y=y), is_used, is_lost, event_ts, solved_bar)
+        record, tape, is_lost = _next_to_undo(
+            system, inputs, was.tape, was.remaining, was.is_lost, event_ts
+        )
+        record, is_used = system.map(prepare)(inputs, record, report)
+        given = _ToUndo(record, is_used, is_lost, event_ts, solved_bar)
         undo = functools.partial(_undo, system)
         bars = sum_busy(system, undo, is_used | is_lost, inputs, given, was.bars, was.args_bar)
         is_finished = is_lost | (record.accepted & (record.t == inputs.ts[..., 0]))

@@ -95,6 +95,8 @@ def clipped(system: System, inputs: Inputs, t: Time, target: Time, event_ts: Any
 
 
 def is_break(system: System, inputs: Inputs, t: Time) -> Bool[Array, ""]:
+    if system.equation.has_knots:  # most steps end at one, and the others lose nothing by it
+        return jnp.ones_like(t, bool)
     flag = jnp.zeros_like(t, bool)
     if system.equation.has_breaks:
         flag |= jnp.any(declared(system, inputs) == t)

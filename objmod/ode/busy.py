@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from objmod.core.jax_internals.reading import axis_of, result_sizes
+from objmod.core.jax_internals.reading import axis_of
 from objmod.ode.inputs import Inputs
 from objmod.ode.step import unfused
 from objmod.ode.system import System, reusable
+from objmod.ode.work import sizes_of
 
 T = TypeVar("T")
 Sums = dict[int, Any]  # a gradient for some of the arguments, by their positions
@@ -23,8 +24,8 @@ Round = Callable[[Inputs, Any, T, Sums], tuple[T, Sums]]
 
 _MOST_GROUPS = 8
 _LEAST_LANES = 32
-# Work is the number of values that one evaluation makes. With less than this in a lane, gathering
-# would cost more than it saves, and in a group, so would starting each kernel.
+# With less work than this in a lane, gathering would cost more than it saves, and in a group, so
+# would starting each kernel.
 _LEAST_IN_A_LANE, _LEAST_IN_A_GROUP = 128, 2**14
 _MOST_COPIED = 16  # values that may be gathered for each value that an evaluation makes
 _AS_GIVEN: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -80,13 +81,13 @@ def _groups_for(system: System, inputs: Inputs, is_busy: Array, others: Any) -> 
     if any(axis_of(effect) for jaxpr in system.equation.jaxprs for effect in jaxpr.effects):
         return None
     arrays = jax.tree.leaves((inputs, others))
-    sums = [8 * x.size for x in system.state_types]  # those that a step makes of its slopes
-    sizes = [*result_sizes(system.equation.field), *sums]
-    if not all(isinstance(size, int) for size in (*sizes, *[x.size for x in arrays])):
+    sizes = sizes_of(system.equation)
+    if sizes is None or not all(isinstance(x.size, int) for x in arrays):
         return None
-    if sum(sizes) < _LEAST_IN_A_LANE or not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
+    in_a_lane = sizes.work + 8 * sizes.state  # with the sums that a step makes of its slopes
+    if in_a_lane < _LEAST_IN_A_LANE or not all(jax.typeof(x).sharding.mesh.empty for x in arrays):
         return None
-    groups = _Groups(system, is_busy, work := is_busy.size * sum(sizes))
+    groups = _Groups(system, is_busy, work := is_busy.size * in_a_lane)
     mapped = inputs._replace(args=[inputs.args[i] for i in groups.axes]), others
     is_cheap = sum(x.size for x in jax.tree.leaves(mapped)) <= _MOST_COPIED * work
     is_wide = max(is_busy.shape) >= _LEAST_LANES and system.lanes[groups.axis].spmd_name is None

@@ -22,6 +22,7 @@ from objmod.ode.equation import Equation
 from objmod.ode.failure import Status
 from objmod.ode.inputs import Inputs
 from objmod.ode.system import System, choose, default_promotion, read_row, reusable
+from objmod.ode.trial import step_between
 
 _KINDS = checkify.nan_checks, checkify.div_checks, checkify.index_checks
 
@@ -41,7 +42,7 @@ def _offenders(system: System, inputs: Inputs) -> Point:
     def one_round(carry: Any) -> Any:
         trial = forward.next_trials(system, inputs, carry[0])
         (progress, record), step = forward.advance(system, inputs, carry[0], trial), trial.step
-        points = forward.step_between(system, inputs, step.y0, step.t0, step.t1, None)[1]
+        points = step_between(system, inputs, step.y0, step.t0, step.t1)[1]
         points = jax.tree.map(lambda *rows: jnp.stack(rows), *points)
         counts, found = record.accepted | (progress.status != Status.RUNNING), []
         for kind, (is_found, point) in zip(_KINDS, carry[1], strict=True):

@@ -23,7 +23,8 @@ class Equation(NamedTuple):
     max_events: int = 0
     has_breaks: bool = False
     has_atols: bool = False
-    has_knots: bool = False  # the times are the field's breaks, and it has no others, as in a CDE
+    # As in a CDE: the times are the field's only breaks, and at each its value is the later one.
+    has_knots: bool = False
 
     @property
     def jaxprs(self) -> list[Any]:

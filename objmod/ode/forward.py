@@ -15,36 +15,20 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
-from objmod.ode import breaks, control, events, jumps, probe
-from objmod.ode.busy import map_busy
-from objmod.ode.crossings import Point, crossing_ratio, with_crossings
+from objmod.ode import breaks, control, events
+from objmod.ode.crossings import Point
 from objmod.ode.failure import Report, Status, are_in_order
 from objmod.ode.inputs import Inputs
 from objmod.ode.jumps import Moment
-from objmod.ode.step import NODES, State, Step, Time, interpolate, take_step, to_interpolate
+from objmod.ode.step import NODES, State, Step, Time, interpolate
 from objmod.ode.system import System, choose, copies, direction, has_interior, read_row, with_row
 from objmod.ode.tape import Record, Tape
-
-
-class Position(NamedTuple):
-    y: State  # before the jumps at this time
-    t: Float[Array, "*lanes"]
-    target: Float[Array, "*lanes"]  # where the next step is to end
-    slope: State | None  # `None` if the last step's will not do, or a checkpoint did not hold it
-
-
-class Trial(NamedTuple):
-    """The part of an attempt that evaluates the field, and so is worth sparing an idle lane."""
-
-    step: Step
-    delay: Float[Array, "*lanes"]  # of an event at its start
-    ratio: Float[Array, "*lanes"]  # by the checks that are made for derivatives and crossings
-    probes: Int[Array, "*lanes"]  # the evaluations that those took
+from objmod.ode.trial import Position, Trial, is_ended, trials
 
 
 class Attempt(NamedTuple):
-    step: Step
-    delay: Float[Array, "*lanes"]  # of an event at its start
+    """How a `Trial` is judged."""
+
     accepted: Bool[Array, "*lanes"]
     is_finite: Bool[Array, "*lanes"]
     is_stuck: Bool[Array, "*lanes"]  # rejected, and no shorter step would move the time
@@ -65,79 +49,7 @@ def aim(system: System, inputs: Inputs, at: Moment, length: Time) -> Time:
         target = jnp.where(target == ts[-1], ts[-1], target)
     if not system.equation.has_jumps:
         return target
-    return jnp.where((t == ts[-1]) | _is_ended(system, at), direction(ts) * jnp.inf, target)
-
-
-def _is_ended(system: System, at: Moment) -> Any:
-    """Whether an event ends the solve here."""
-    return system.equation.is_terminal and jnp.any(at.event_ts == at.t)
-
-
-def end_of_step(system: System, inputs: Inputs, at: Moment, target: Time) -> Time:
-    if not system.equation.has_jumps:
-        return target
-    return jnp.where(
-        jnp.isinf(target), jnp.where(_is_ended(system, at), at.t, inputs.ts[-1]), target
-    )
-
-
-def step_between(
-    system: System, inputs: Inputs, y: State, t0: Time, t1: Time, first_slope: State | None
-) -> tuple[Step, list[Point]]:
-    """One step with no jump in it, and the points at which it evaluated the field."""
-    inside, points = breaks.keeping_inside(system, inputs, t0, t1), []
-
-    def slope(y: State, t: Time) -> State:
-        points.append(Point(y, inside(t)))
-        return system.slope(y, points[-1].t, inputs.args)
-
-    if first_slope is None:
-        first_slope = slope(y, t0)
-    else:
-        points.append(Point(y, t0))
-    step = take_step(slope, y, t0, t1, first_slope)
-    if system.order and system.crossed:
-        step = step._replace(y1=with_crossings(system, inputs, step.y1, points))
-    return step, points
-
-
-def _trial(system: System, inputs: Inputs, at: Position, event_ts: Any) -> Any:
-    """Most of a `Trial`, and the first and the last time at which it evaluated the field."""
-    moment = Moment(at.t, event_ts)
-    y, delay = jumps.apply_all(system, inputs, at.y, moment)
-    end = end_of_step(system, inputs, moment, at.target)
-    step, (first, *_, last) = step_between(system, inputs, y, at.t, end, at.slope)
-    ratio = jnp.zeros_like(at.t)
-    if system.probed is not None:
-        ratio = probe.growth_ratio(system, inputs, step, last.t)
-    if system.crossed:
-        ratio = jnp.maximum(ratio, crossing_ratio(system, inputs, step, [first, last]))
-    return (step, delay, ratio), (first.t, last.t)
-
-
-def trials(
-    system: System, inputs: Inputs, at: Position, event_ts: Any, is_busy: Any, is_rare: bool = False
-) -> Trial:
-    """The next step in each lane. Where it is not busy, that is meaningless."""
-
-    def hidden(inputs: Inputs, step: Step, is_busy: Any) -> Any:
-        parts = [part & is_busy for part in probe.hidden_parts(system, inputs, step)]
-        return parts, is_busy & probe.any_flagged(parts)
-
-    zero, none = jnp.zeros_like(at.t), jnp.zeros_like(inputs.limits.mxstep)
-    idle = (Step(at.t, at.t, *[at.y] * 8), zero, zero), (at.t, at.t)
-    one, given = functools.partial(_trial, system), (at, event_ts)
-    (step, delay, ratio), ends = map_busy(system, one, is_busy, inputs, given, idle, is_rare)
-    if system.probed is None:
-        return Trial(step, delay, ratio, none)
-    parts, is_needed = system.map(hidden)(inputs, step, is_busy)
-    check, given = (
-        functools.partial(probe.hidden_ratio, system),
-        (to_interpolate(step), ends, parts),
-    )
-    is_rare |= not system.switches.computes_with_time
-    more, count = map_busy(system, check, is_needed, inputs, given, (zero, none), is_rare)
-    return Trial(step, delay, jnp.maximum(ratio, more), count + 1)
+    return jnp.where((t == ts[-1]) | is_ended(system, at), direction(ts) * jnp.inf, target)
 
 
 def attempt(
@@ -166,13 +78,11 @@ def attempt(
     proposed = jnp.where(accepted, proposed, jnp.minimum(proposed, length - shortest))
     is_cramped = (hmax < shortest) & (target != ts[-1]) & (length > 0)
     return Attempt(
-        step,
-        trial.delay,
         accepted,
         jnp.isfinite(own_ratio),
         is_shortest & (~accepted | is_cramped),
         control.looks_stiff(stop_gradient(step)),
-        len(NODES) + (at.slope is None) + trial.probes,
+        len(NODES) + (at.slope is None or system.equation.has_knots) + trial.probes,
         proposed,
         sighting,
     )
@@ -187,7 +97,13 @@ def _look(system: System, inputs: Inputs, step: Step, at: Moment, watch: Any) ->
 
 
 def following(
-    system: System, inputs: Inputs, at: Position, tried: Attempt, end: Point, event_ts: Any
+    system: System,
+    inputs: Inputs,
+    at: Position,
+    trial: Trial,
+    tried: Attempt,
+    end: Point,
+    event_ts: Any,
 ) -> Position:
     """Where a lane is after a step that was to get it to `end`. A closing step leaves it be."""
     moves = tried.accepted
@@ -198,7 +114,7 @@ def following(
         choose(moves, end.y, at.y),
         t,
         aim(system, inputs, Moment(t, event_ts), tried.proposed),
-        None if at.slope is None else choose(moves, tried.step.last_slope, at.slope),
+        None if at.slope is None else choose(moves, trial.next_slope, at.slope),
     )
 
 
@@ -242,17 +158,18 @@ def start(system: System, inputs: Inputs) -> tuple[_Progress, State]:
         delays = copies(blank, equation.max_events)
         none_yet = _Events(delays + jnp.inf, delays, events.Watch(blank, blank))
     target = aim(system, inputs, Moment(ts[0], none_yet and none_yet.ts), length)
-    at = Position(y0, ts[0], target, None if system.has_breaks or equation.has_jumps else slope)
+    is_carried = equation.has_knots or not (system.has_breaks or equation.has_jumps)
+    at = Position(y0, ts[0], target, slope if is_carried else None)
     ys = [copies(y, ts.shape[0]) for y in y0] if has_interior(ts) else []
     counts = zero, zero, zero + 2, zero, zero, is_valid.astype(jnp.int32)
     return _Progress(at, status, *counts, y0 if equation.has_jumps else None, none_yet), ys
 
 
 def _with_sighting(
-    inputs: Inputs, was: _Events, tried: Attempt, accepted: Any
+    inputs: Inputs, was: _Events, trial: Trial, tried: Attempt, accepted: Any
 ) -> tuple[_Events, Point, Bool[Array, ""]]:
     """The events after a step, where it ends, and whether they have become too many."""
-    step, sighting = tried.step, tried.sighting
+    step, sighting = trial.step, tried.sighting
     assert sighting is not None
     is_met, is_free = accepted & sighting.is_met, jnp.isinf(was.ts)
     # Bounces that time is too coarse to tell apart would go on for ever, or through the floor.
@@ -261,7 +178,7 @@ def _with_sighting(
     is_next = is_met & ~is_too_many & is_free & (jnp.cumsum(is_free) == 1)
     found = _Events(
         jnp.where(is_next, sighting.t, was.ts),
-        jnp.where(accepted & (was.ts == step.t0), tried.delay, was.delays),
+        jnp.where(accepted & (was.ts == step.t0), trial.delay, was.delays),
         choose(accepted, sighting.watch, was.watch),
     )
     early = Point(interpolate(step, sighting.t), sighting.t)
@@ -280,11 +197,12 @@ def advance(
     tried = attempt(system, inputs, was.at, trial, known and known.ts, known and known.watch)
     is_running = was.status == Status.RUNNING
     accepted = is_running & tried.accepted
-    end, endings = Point(tried.step.y1, tried.step.t1), {}
+    end, endings = Point(trial.step.y1, trial.step.t1), {}
     is_done = accepted & (jnp.isinf(was.at.target) if has_jumps else end.t == inputs.ts[-1])
     if known is not None:
-        endings[Status.EVENT] = is_done & _is_ended(system, Moment(was.at.t, known.ts))
-        known, end, endings[Status.TOO_MANY_EVENTS] = _with_sighting(inputs, known, tried, accepted)
+        endings[Status.EVENT] = is_done & is_ended(system, Moment(was.at.t, known.ts))
+        known, end, is_too_many = _with_sighting(inputs, known, trial, tried, accepted)
+        endings[Status.TOO_MANY_EVENTS] = is_too_many
     passes_a_time = accepted & _is_behind(inputs.ts, was.reached, end.t)
     recent = jnp.where(passes_a_time, 0, was.recent + 1)
     endings |= {
@@ -296,7 +214,7 @@ def advance(
     status = was.status
     for ending, is_met in reversed(endings.items()):
         status = jnp.where(is_running & is_met, int(ending), status)
-    at = following(system, inputs, was.at, tried, end, known and known.ts)
+    at = following(system, inputs, was.at, trial, tried, end, known and known.ts)
     progress = _Progress(
         choose(is_running, at, was.at),
         status,
@@ -312,7 +230,7 @@ def advance(
     target = (
         was.at.target if known is None else jnp.where(accepted & ~is_done, end.t, was.at.target)
     )
-    return progress, Record(was.at.y, was.at.t, target, accepted)
+    return progress, Record(was.at.y, was.at.t, target, accepted, trial.step.slopes)
 
 
 def _is_behind(ts: Float[Array, " times"], index: Int[Array, ""], t: Float[Array, ""]) -> Any:
@@ -326,7 +244,7 @@ def _write_outputs(
 
     Where `y` may jump, a time at the end of a step is left to the next, which makes the jumps.
     """
-    last, record = inputs.ts.shape[-1] - 1, record._replace(y=[])
+    last, record = inputs.ts.shape[-1] - 1, record._replace(y=[], slopes=[])
 
     def is_due(inputs: Inputs, step: Step, record: Record, reached: Any) -> Any:
         is_due = record.accepted & (reached < last) & _is_behind(inputs.ts, reached, step.t1)
@@ -390,10 +308,8 @@ def solve(system: System, inputs: Inputs, checkpoints: int = 0) -> tuple[Solved,
         return progress, ys, tape
 
     progress, ys = system.map(functools.partial(start, system))(inputs)
-    record = Record(
-        progress.at.y, progress.at.t, progress.at.target, jnp.zeros_like(progress.status, bool)
-    )
-    tape = Tape.like(record, checkpoints) if checkpoints else None
+    y, t = progress.at.y, progress.at.t
+    tape = Tape.blank(y, t, checkpoints, system.kept_slopes) if checkpoints else None
     progress, ys, tape = jax.lax.while_loop(
         lambda carry: is_running(carry[0]), one_round, (progress, ys, tape)
     )

@@ -41,7 +41,7 @@ from objmod.ode.failure import Report
 from objmod.ode.forward import Solved
 from objmod.ode.inputs import Inputs, Limits
 from objmod.ode.system import LaneAxis, System, default_promotion, reusable
-from objmod.ode.tape import Record, Tape
+from objmod.ode.tape import Record, Tape, slopes_to_keep
 from objmod.ode.unreached import with_stand_ins
 
 Direction: TypeAlias = dict[int, Any]  # a tangent of some inputs, by their place among the leaves
@@ -52,13 +52,17 @@ class Problem(NamedTuple):
 
     equation: Equation
     checkpoints: int
+    kept_slopes: int  # by the tape of a gradient
     has_custom_rules: bool
     lanes: tuple[LaneAxis, ...] = ()
     probed: tuple[int, ...] | None = None
     moves_times: bool = False
 
     def system(self, order: int = 0, is_pushed: bool = False) -> System:
-        return System(self.equation, self.lanes, self.probed, self.moves_times, order, is_pushed)
+        # A kept slope stands for a value, so it serves only the one derivative that comes after it.
+        slopes = 0 if self.probed is None or is_pushed else self.kept_slopes
+        given = self.equation, self.lanes, self.probed, self.moves_times, order, is_pushed
+        return System(*given, kept_slopes=slopes)
 
     @property
     def first_arg(self) -> int:
@@ -86,7 +90,8 @@ class Problem(NamedTuple):
         report = Report(*[*islice(stream, len(Report._fields) - 1), self._if_events(stream)])
         if self.probed is None:
             return solved, report, None
-        rows = Record([*islice(stream, self.equation.size)], *islice(stream, 3))
+        y, times = [*islice(stream, self.equation.size)], [*islice(stream, 3)]
+        rows = Record(y, *times, [[*islice(stream, len(y))] for _ in range(self.kept_slopes)])
         return solved, report, Tape(rows, *stream)
 
     def args_among(self, places: Sequence[int]) -> list[int]:
@@ -202,7 +207,8 @@ def _types(*avals: Any, body: Any, problem: Problem, wanted: Any, tree: Any, **_
         types = [cotangent_type(operands.inputs[place]) for place in wanted]
     elif not operands.is_derivative:
         types += [count, time, count, count, count, count, *events]  # the report
-        types += [] if problem.probed is None else Tape.types(y0, time, problem.checkpoints)
+        if problem.probed is not None:
+            types += Tape.types(y0, time, problem.checkpoints, problem.kept_slopes)
     return types, {effect for effect in problem.effects if axis_of(effect) not in names}
 
 
@@ -348,6 +354,7 @@ def solve(equation: Equation, inputs: Inputs, checkpoints: int) -> tuple[Solved,
         forward.solve(System(equation), jax.lax.stop_gradient(inputs))
         equation = equation._replace(**{x: _unchecked(getattr(equation, x)) for x in PARTS})
     names = set().union(*map(operation_names, equation.jaxprs))
-    problem = Problem(equation, checkpoints, bool(names & {"custom_jvp_call", "custom_vjp_call"}))
+    has_rules = bool(names & {"custom_jvp_call", "custom_vjp_call"})
+    problem = Problem(equation, checkpoints, slopes_to_keep(equation, checkpoints), has_rules)
     operands = _Operands(jax.tree.leaves(inputs))
     return problem.outputs(_bind(_solve_p, problem, None, operands, is_first=False))[:2]

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 
 from objmod.core.jax_internals.array_types import zeros_of_type
 from objmod.ode.control import allowed_errors, norm, units
@@ -31,7 +31,7 @@ SLACK = 10  # times the tolerance, so that the probe seldom decides a step that 
 _ERROR_CONSTANT = 6e-4  # the estimated error of a step `h` of `dy/dt = y`, over `h**5`
 _CAUTION = 2  # one direction may show only a part of the error of a derivative
 _SMALL = 1e-2  # a larger weight shows in `y`, so that its gradient is within 100 tolerances
-_STAGES = len(ERROR)
+STAGES = len(ERROR)
 # For each stage, its node and the weights of the stages before it.
 _TABLE = [[min(sum(row), 1), *row, *[0] * (len(ROWS) - len(row))] for row in ((), *ROWS)]
 _LARGEST_CONSTANT = 2**14  # in elements: up to here a constant compiles sooner than its formula
@@ -118,15 +118,13 @@ def hidden_parts(system: System, inputs: Inputs, step: Step) -> list[Bool[Array,
 
 def hidden_ratio(
     system: System, inputs: Inputs, step: Step, ends: tuple[Time, Time], checked: list[Any]
-) -> tuple[Time, Int[Array, ""]]:
-    """The ratio for the step's derivative in the `checked` parts, and the evaluations it took.
+) -> Time:
+    """The ratio for the step's derivative in the `checked` parts. It evaluates each stage again.
 
     `ends` are the first and the last time at which the step evaluated the field.
     """
     inputs, step, ends = jax.lax.stop_gradient((inputs, step, ends))
     h, probe = step.t1 - step.t0, probe_at(system, inputs, step.y0)
-    none = jnp.zeros_like(inputs.limits.mxstep)
-    count = system.largest(jnp.where(any_flagged(checked), _STAGES, none))
     types = {position: system.arg_types[position] for position in _nudged(system)}
     nudges = {i: scattered(aval, len(probe) + i, is_unit=True) for i, aval in types.items()}
     start = system.field_inputs(step.y0, ends[0], inputs.args)
@@ -135,9 +133,8 @@ def hidden_ratio(
     def increment(weights: Any, slopes: State) -> State:
         return increments(h, weights, [*zip(*map(jnp.unstack, slopes))][: len(weights)])  # noqa: B905
 
-    def add_stage(stage: Any, slopes: State) -> State:
-        is_stage = np.arange(_STAGES) == stage  # lanes on Explicit mesh axes cannot index a table
-        row = jnp.where(is_stage[:, None], np.asarray(_TABLE, h.dtype), 0).sum(0)
+    def add_stage(slopes: State, stage: Any) -> tuple[State, None]:
+        is_stage, row = stage
         node, *weights = jnp.unstack(row)
         t, y = (
             jnp.clip(step.t0 + node * h, jnp.minimum(*ends), jnp.maximum(*ends)),
@@ -150,13 +147,14 @@ def hidden_ratio(
 
         _, new = jax.jvp(slope, (y, {i: inputs.args[i] for i in types}), (moved, nudges))
         pairs = zip(slopes, new, strict=True)
-        return [jnp.where(is_stage.reshape(-1, *[1] * x.ndim), x, k) for k, x in pairs]
+        return [jnp.where(is_stage.reshape(-1, *[1] * x.ndim), x, k) for k, x in pairs], None
 
-    slopes = [copies(jnp.zeros_like(x), _STAGES) for x in step.y0]
-    slopes = jax.lax.fori_loop(jnp.zeros_like(count), count, add_stage, slopes)
+    slopes = [copies(jnp.zeros_like(x), STAGES) for x in step.y0]
+    stages = np.eye(STAGES, dtype=bool), np.asarray(_TABLE, h.dtype)
+    slopes, _ = jax.lax.scan(add_stage, slopes, stages)
     errors = [jnp.where(x, e, 0) for x, e in zip(checked, increment(ERROR, slopes), strict=True)]
     sizes = [abs(x) + abs(rise) for x, rise in zip(probe, increment(ROWS[-1], slopes), strict=True)]
-    return _ratio(system, inputs, _CAUTION * norm(errors, sizes, h.dtype)), count
+    return _ratio(system, inputs, _CAUTION * norm(errors, sizes, h.dtype))
 
 
 def any_flagged(flags: list[Bool[Array, "..."]]) -> Any:

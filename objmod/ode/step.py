@@ -49,6 +49,7 @@ class Step(NamedTuple):
     # How the last two stages differ, which are both at `t1`: in `y`, and in the slope.
     offset: State
     slope_offset: State
+    slopes: list[State]  # of the first stages
 
 
 def unfused(values: T) -> T:
@@ -74,22 +75,49 @@ def increments(h: Time, weights: Sequence[Any], slopes: Sequence[Sequence[Array]
     return [_scaled(h, _weighted_sum(weights, ks)) for ks in zip(*slopes, strict=True)]
 
 
+@jax.custom_jvp
+def _recalled(known: State, computed: State) -> State:
+    """The value of `known` with the derivative of `computed`, whose own value goes unused."""
+    return known
+
+
+_recalled.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+_recall = jax.jit(_recalled)  # so that its rules are traced once, and not for each stage
+
+
 def take_step(
-    slope: Callable[[State, Time], State], y0: State, t0: Time, t1: Time, first_slope: State
+    slope: Callable[[State, Time], State],
+    y0: State,
+    t0: Time,
+    t1: Time,
+    first_slope: State,
+    known: Sequence[State] = (),
+    ends_only: bool = False,
 ) -> Step:
-    y0, t0, t1, h, first_slope = unfused((y0, t0, t1, t1 - t0, first_slope))
+    """One step from `y0`.
+
+    If it is taken again for a gradient, the slopes of its first stages may be `known`. Then no
+    evaluation waits for another, and each stops short of its last layer. A step that is read at
+    its `ends_only` needs no last slope, and interpolates as if both were zero.
+    """
+    y0, t0, t1, h, first_slope, known = unfused((y0, t0, t1, t1 - t0, first_slope, known))
     slopes, y, earlier = [first_slope], y0, y0
-    for node, row in zip(NODES, ROWS, strict=True):
+    for stage, (node, row) in enumerate(zip(NODES, ROWS, strict=True)):
+        if stage < len(known):
+            slopes[stage] = _recall(known[stage], slopes[stage])
         earlier, y = y, [*map(jax.lax.add, y0, increments(h, row, slopes))]
+        if ends_only and row is ROWS[-1]:
+            zeros = [*map(jnp.zeros_like, y0)]
+            return Step(t0, t1, y0, y, zeros, zeros, zeros, [], [], [], [])
         slopes.append(slope(y, t1 if node == 1 else t0 + node * h))
     bulge, error = increments(h, BULGE, slopes), increments(h, ERROR, slopes)
     offsets = [*map(jax.lax.sub, y, earlier)], [*map(jax.lax.sub, slopes[-1], slopes[-2])]
-    return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error, *offsets)
+    return Step(t0, t1, y0, y, first_slope, slopes[-1], bulge, error, *offsets, slopes)
 
 
 def to_interpolate(step: Step) -> Step:
-    """The step without what only its control reads."""
-    return step._replace(error=[], offset=[], slope_offset=[])
+    """The step without what only its control and the tape read."""
+    return step._replace(error=[], offset=[], slope_offset=[], slopes=[])
 
 
 def interpolate(step: Step, t: Time) -> State:

@@ -44,6 +44,7 @@ class System:
         moves_times: Whether `ts` is differentiated.
         order: How many derivatives are taken of the code that is about to be traced.
         is_pushed: Whether any of them is taken in forward mode.
+        kept_slopes: How many of a step's slopes go on the tape.
         crosses_breaks: Whether steps pass over the field's breaks, as fixed steps do.
     """
 
@@ -56,9 +57,10 @@ class System:
         order: int = 0,
         is_pushed: bool = False,
         *,
+        kept_slopes: int = 0,
         crosses_breaks: bool = False,
     ):
-        self.equation, self.lanes = equation, lanes
+        self.equation, self.lanes, self.kept_slopes = equation, lanes, kept_slopes
         self.probed, self.moves_times, self.order = probed, moves_times, order
         types = input_and_output_types(equation.field)[0]
         self.state_types, self.arg_types = types[: equation.size], types[equation.size + 1 :]

@@ -15,8 +15,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from objmod.core.jax_internals.jaxprs import input_and_output_types
-from objmod.ode.step import State, unfused
+from objmod.ode.equation import Equation
+from objmod.ode.step import NODES, State, unfused
 from objmod.ode.system import copies, read_row, with_row
+from objmod.ode.work import sizes_of
+
+_FEEDING_STAGES = len(NODES) - 1  # those from whose slopes a later stage is found
 
 
 class Record(NamedTuple):
@@ -24,6 +28,18 @@ class Record(NamedTuple):
     t: Float[Array, "*lanes"]
     target: Float[Array, "*lanes"]  # where the step was to end
     accepted: Bool[Array, "*lanes"]
+    slopes: list[State]  # of the step's first stages, if they are kept
+
+
+def slopes_to_keep(equation: Equation, checkpoints: int) -> int:
+    """How many slopes a record holds, to spare the backward pass a part of each evaluation.
+
+    That pays only for a field that is large beside its state, and then takes about as much memory
+    as undoing one step does. An event cuts a step short, which changes its slopes.
+    """
+    sizes = sizes_of(equation)
+    is_large = sizes is not None and checkpoints * sizes.state <= 2 * sizes.work
+    return _FEEDING_STAGES if is_large and equation.condition is None else 0
 
 
 class Tape(NamedTuple):
@@ -33,17 +49,17 @@ class Tape(NamedTuple):
     depth: Int[Array, ""]
 
     @classmethod
-    def like(cls, record: Record, checkpoints: int) -> Self:
-        """A tape of one blank record."""
+    def blank(cls, y: State, t: Any, checkpoints: int, slopes: int) -> Self:
+        """A tape of one record, for states like `y` and times like `t`."""
         size = max(checkpoints, 2)  # the initial state, and the step at hand
-        axis = record.t.ndim
-        rows = jax.tree.map(lambda x: copies(jnp.zeros_like(x), size, axis), record)
+        record = Record(y, t, t, jnp.zeros_like(t, bool), [y] * slopes)
+        rows = jax.tree.map(lambda x: copies(jnp.zeros_like(x), size, t.ndim), record)
         return cls(rows, *map(jnp.asarray, (_upto(size), 0 * _upto(size), np.int32(1))))
 
     @classmethod
-    def types(cls, y: list[Any], time: Any, checkpoints: int) -> list[Any]:
+    def types(cls, y: list[Any], time: Any, checkpoints: int, slopes: int) -> list[Any]:
         """The JAX types of a tape's arrays, given those of a state and a time."""
-        traced = jax.make_jaxpr(lambda y, t: cls.like(Record(y, t, t, t > 0), checkpoints))(y, time)
+        traced = jax.make_jaxpr(lambda y, t: cls.blank(y, t, checkpoints, slopes))(y, time)
         return input_and_output_types(traced)[1]
 
     def _top_row(self) -> Int[Array, ""]:

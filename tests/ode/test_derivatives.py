@@ -116,13 +116,15 @@ def test_each_step_is_recomputed_only_a_few_times(steps, most):
     # With 8 records, r recomputations of each step serve comb(8 + r, r + 1) steps.
     def advance(tape, first, end):
         def step(number, tape):
-            return tape.with_top(Record([], number, number, number)).pushed(number < end - 1)
+            return tape.with_top(Record([], number, number, number > 0, [])).pushed(
+                number < end - 1
+            )
 
         return jax.lax.fori_loop(first, end, step, tape)
 
     zero, counts = jnp.int32(0), np.zeros(steps, int)
     advance, top = jax.jit(advance), jax.jit(lambda tape: tape.top().t)
-    tape = advance(Tape.like(Record([], zero, zero, zero), 8), 0, steps)
+    tape = advance(Tape.blank([], zero, 8, 0), 0, steps)
     for end in range(steps, 0, -1):
         first = int(top(tape))
         counts[first + 1 : end] += 1

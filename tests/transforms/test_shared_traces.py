@@ -21,7 +21,7 @@ from tests.models import Box, Gain, f32, key, refused
 from tests.transforms.once import ONCE, each
 
 X, SCALAR = f32(1), jax.ShapeDtypeStruct((), jnp.float32)
-SCALE = NET = APPLY = None
+SCALE = NET = None
 CONFIG = types.SimpleNamespace(scale=None)
 STAGED = {name: ONCE[name] for name in ("jit", "scan", "cond")}
 
@@ -44,18 +44,7 @@ READERS = {
     "an attribute": lambda: lambda x: x * CONFIG.scale,
     "a class attribute, by a method": lambda: lambda x: SETTINGS.apply(x),
 }
-
-
-@pytest.fixture(autouse=True)
-def _new_wrapper(monkeypatch):
-    # A wrapper counts its traces and warns at the tenth, so tests that shared one would interfere.
-    monkeypatch.setitem(globals(), "APPLY", om.filter_jit(lambda fn, x: fn(x)))
-
-
-def apply(fn, x):
-    return APPLY(fn, x)
-
-
+apply = om.filter_jit(lambda fn, x: fn(x))
 apply_plainly = jax.jit(lambda model, x: model(x))
 WAYS = {
     "a new jit of a new model": lambda fn: om.filter_jit(nn.Sequential(fn))(X),

@@ -58,11 +58,6 @@ def operation_names(jaxpr: Any) -> set[str]:
     return {*map(name_of, _equations(jaxpr))}
 
 
-def result_sizes(jaxpr: Any) -> list[Any]:
-    """The size of each array that it makes, however deep. A loop's body counts once."""
-    return [getattr(x.aval, "size", 0) for eqn in _equations(jaxpr) for x in eqn.outvars]
-
-
 class Nested(NamedTuple):
     """The jaxprs that one operation holds: a body, or else branches."""
 
