@@ -153,13 +153,9 @@ class _Jumps:
     """The jumps at the start of the records' steps, made again so that they can be undone."""
 
     def __init__(self, system: System, inputs: Inputs, record: Record, is_used: Any, event_ts: Any):
-        self.system, self.inputs, self.given = (
-            system,
-            inputs,
-            (record._replace(y=[], slopes=[]), event_ts),
-        )
+        self.system, self.inputs, self.is_used = system, inputs, is_used
+        self.given = record._replace(y=[], slopes=[]), event_ts
         self.made: list[tuple[Jump, Jump, State, Any]] = []
-        self.is_used = is_used
 
     def _in_lanes(self, fn: Any, inputs: Inputs, *others: Any) -> Any:
         def in_lane(inputs: Inputs, given: Any, *others: Any) -> Any:

@@ -90,9 +90,10 @@ class Problem(NamedTuple):
         report = Report(*[*islice(stream, len(Report._fields) - 1), self._if_events(stream)])
         if self.probed is None:
             return solved, report, None
-        y, times = [*islice(stream, self.equation.size)], [*islice(stream, 3)]
-        rows = Record(y, *times, [[*islice(stream, len(y))] for _ in range(self.kept_slopes)])
-        return solved, report, Tape(rows, *stream)
+        y = [*islice(stream, self.equation.size)]
+        t, target, accepted = islice(stream, 3)
+        slopes = [[*islice(stream, len(y))] for _ in range(self.kept_slopes)]
+        return solved, report, Tape(Record(y, t, target, accepted, slopes), *stream)
 
     def args_among(self, places: Sequence[int]) -> list[int]:
         return [place - self.first_arg for place in places if place >= self.first_arg]

@@ -49,7 +49,7 @@ class Step(NamedTuple):
     # How the last two stages differ, which are both at `t1`: in `y`, and in the slope.
     offset: State
     slope_offset: State
-    slopes: list[State]  # of the first stages
+    slopes: Sequence[State]  # of its stages, or as many of them as the tape keeps
 
 
 def unfused(values: T) -> T:

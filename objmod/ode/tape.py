@@ -7,6 +7,7 @@ Iaccarino, "Minimal repetition dynamic checkpointing algorithm for unsteady adjo
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -28,7 +29,7 @@ class Record(NamedTuple):
     t: Float[Array, "*lanes"]
     target: Float[Array, "*lanes"]  # where the step was to end
     accepted: Bool[Array, "*lanes"]
-    slopes: list[State]  # of the step's first stages, if they are kept
+    slopes: Sequence[State]  # of the step's first stages, if they are kept
 
 
 def slopes_to_keep(equation: Equation, checkpoints: int) -> int:

@@ -105,19 +105,17 @@ def trials(
         return parts, system.largest(is_needed)
 
     zero, none = jnp.zeros_like(at.t), jnp.zeros_like(inputs.limits.mxstep)
-    blank = Step(at.t, at.t, *[at.y] * 8, [at.y] * system.kept_slopes)
+    states: list[Any] = [*[at.y] * 8, [at.y] * system.kept_slopes]
+    blank = Step(at.t, at.t, *states)
     idle = (blank, at.y if system.equation.has_knots else None, zero, zero), (at.t, at.t)
     one, given = functools.partial(_trial, system), (at, event_ts)
-    (step, beyond, delay, ratio), ends = map_busy(
-        system, one, is_busy, inputs, given, idle, is_rare
-    )
+    found, ends = map_busy(system, one, is_busy, inputs, given, idle, is_rare)
+    step, beyond, delay, ratio = found
     if system.probed is None:
         return Trial(step, beyond, delay, ratio, none)
     parts, is_needed = system.map(hidden)(inputs, step, is_busy)
-    check, given = (
-        functools.partial(probe.hidden_ratio, system),
-        (to_interpolate(step), ends, parts),
-    )
+    check = functools.partial(probe.hidden_ratio, system)
+    given = to_interpolate(step), ends, parts
     is_rare |= not system.switches.computes_with_time
     more = jax.lax.cond(
         system.any(is_needed > 0),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import objmod as om
+from objmod import nn
 from objmod.ode import busy
 from objmod.ode.offsets import find_offsets
 from tests.ode.problems import assert_near, solve
@@ -89,6 +90,27 @@ def test_jumps_noise_and_failure_are_as_without_groups(monkeypatch, x64):
     assert len(set(found[1][0].tolist())) == 2  # the hard lanes meet too many events
     monkeypatch.setattr(busy, "_LEAST_LANES", LANES + 1)
     assert_near(found, run(), 1e-8)
+
+
+@pytest.mark.full_run
+def test_a_controlled_equation_with_a_few_steep_paths_has_the_gradients_of_the_closed_form():
+    def ours(weights, y0, xs):
+        layer = nn.NeuralCDE(lambda y: y[:, None] * weights, rtol=1e-6, atol=1e-6)
+        return layer(y0, np.arange(4.0), xs)
+
+    def exact(weights, y0, xs):
+        return y0 * jnp.exp((xs - xs[0]) @ weights.T)
+
+    def gradients(lane):
+        def loss(*point):
+            return jnp.mean(jnp.sin(jax.vmap(lane, (None, 0, 0))(*point)), (0, 1)).sum()
+
+        return jax.jit(jax.value_and_grad(loss, range(3)))(weights, Y0S[:, 0], paths)
+
+    random = np.random.default_rng(1)
+    weights, paths = random.uniform(-0.1, 0.1, (160, 16)), random.uniform(0, 0.3, (LANES, 4, 16))
+    paths *= SPINS[:, None, None]
+    assert_near(gradients(ours), gradients(exact), 1e-4)
 
 
 def test_only_what_is_just_added_to_the_slopes_is_an_offset():
