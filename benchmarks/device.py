@@ -17,7 +17,16 @@ from benchmarks import ode, ode_problems
 from benchmarks.models import ADAM, WIDTH, Net, step, training_by_hand
 from benchmarks.timing import ratios
 
-_SOLVER = "accuracy", "derivatives", "breaks", "busy_lanes", "doses", "events", "fixed"
+_SOLVER = (
+    "accuracy",
+    "derivatives",
+    "kept_slopes",
+    "busy_lanes",
+    "breaks",
+    "doses",
+    "events",
+    "fixed",
+)
 TESTS = {
     "The solver's steps and gradients": [f"ode/test_{name}" for name in _SOLVER] + ["nn/test_cde"],
     "Attention, and cuDNN's masks": ["nn/test_attention", "nn/test_cudnn", "nn/test_decoding"],
