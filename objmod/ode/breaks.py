@@ -95,8 +95,6 @@ def clipped(system: System, inputs: Inputs, t: Time, target: Time, event_ts: Any
 
 
 def is_break(system: System, inputs: Inputs, t: Time) -> Bool[Array, ""]:
-    if system.equation.has_knots:  # most steps end at one, and the others lose nothing by it
-        return jnp.ones_like(t, bool)
     flag = jnp.zeros_like(t, bool)
     if system.equation.has_breaks:
         flag |= jnp.any(declared(system, inputs) == t)
@@ -110,9 +108,12 @@ def keeping_inside(system: System, inputs: Inputs, t0: Time, t1: Time) -> Callab
     if not system.has_breaks:
         return lambda t: t
     t0, t1 = stop_gradient((t0, t1))
-    first, last = (
-        jnp.where(is_break(system, inputs, t) & (t0 != t1), beside(inputs.ts, t, side), t)
-        for t, side in ((t0, 1), (t1, -1))
-    )
+
+    def moved(t: Time, side: int) -> Time:
+        # Knots are not looked up: most steps end at one, and moving the others does no harm.
+        is_moved = system.equation.has_knots or is_break(system, inputs, t)
+        return jnp.where(is_moved & (t0 != t1), beside(inputs.ts, t, side), t)
+
+    first, last = moved(t0, 1), moved(t1, -1)
     low, high = unfused((jnp.minimum(first, last), jnp.maximum(first, last)))
     return lambda t: t + stop_gradient(jnp.clip(t, low, high) - t)

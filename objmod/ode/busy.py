@@ -16,7 +16,6 @@ from objmod.core.jax_internals.reading import axis_of
 from objmod.ode.inputs import Inputs
 from objmod.ode.step import unfused
 from objmod.ode.system import System, reusable
-from objmod.ode.work import sizes_of
 
 T = TypeVar("T")
 Sums = dict[int, Any]  # a gradient for some of the arguments, by their positions
@@ -80,8 +79,7 @@ def _groups_for(system: System, inputs: Inputs, is_busy: Array, others: Any) -> 
         return None
     if any(axis_of(effect) for jaxpr in system.equation.jaxprs for effect in jaxpr.effects):
         return None
-    arrays = jax.tree.leaves((inputs, others))
-    sizes = sizes_of(system.equation)
+    arrays, sizes = jax.tree.leaves((inputs, others)), system.sizes
     if sizes is None or not all(isinstance(x.size, int) for x in arrays):
         return None
     in_a_lane = sizes.work + 8 * sizes.state  # with the sums that a step makes of its slopes

@@ -6,7 +6,7 @@ The slopes' derivative in such an *offset* is the same everywhere, so it hides n
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from objmod.core.jax_internals.interpreting import Operation, survey
+from objmod.core.jax_internals.interpreting import Operation, Surveyor, survey
 from objmod.ode.switches import MOVES
 
 _SUMS = MOVES | {"add", "add_any", "sub", "neg", "split", "unstack"}
@@ -19,14 +19,11 @@ class _Uses(NamedTuple):
     others: frozenset[int] = frozenset()
 
 
-class _Finder:
+class _Finder(Surveyor):
     constant = _Uses()
 
     def join(self, facts: Sequence[_Uses]) -> _Uses:
         return _Uses(others=frozenset().union(*[x.added | x.others for x in facts]))
-
-    def leave(self, operation: Operation, given: list[_Uses], found: list[_Uses]) -> list[_Uses]:
-        return found
 
     def apply(self, operation: Operation, facts: list[_Uses]) -> tuple[list[_Uses], None] | None:
         if operation.name == "jit":

@@ -11,7 +11,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from objmod.core.jax_internals.interpreting import Operation, essential, evaluate, narrowed, survey
+from objmod.core.jax_internals.interpreting import (
+    Operation,
+    Surveyor,
+    essential,
+    evaluate,
+    narrowed,
+    survey,
+)
 from objmod.core.jax_internals.jaxprs import input_and_output_types
 
 _CHOICES = {"select_n", "max", "min", "abs"}
@@ -19,15 +26,12 @@ _CHOICES = {"select_n", "max", "min", "abs"}
 _OPAQUE = {"pure_callback", "io_callback", "ffi_call", "pallas_call", "while", "custom_vjp_call"}
 
 
-class _Marker:
+class _Marker(Surveyor):
     """Marks the choices, and each `custom_vjp`, which has no forward mode."""
 
     constant = None
 
     def join(self, facts: Sequence[None]) -> None: ...
-
-    def leave(self, operation: Operation, given: list[None], found: list[None]) -> list[None]:
-        return found
 
     def apply(self, operation: Operation, facts: list[None]) -> tuple[list[None], Any] | None:
         name, results = operation.name, operation.out_types

@@ -24,6 +24,7 @@ from objmod.ode.readings import Reader
 from objmod.ode.reverse_only import with_forward_mode
 from objmod.ode.step import State, Time
 from objmod.ode.switches import Switch, find_switches
+from objmod.ode.work import Sizes, sizes_of
 
 
 class LaneAxis(NamedTuple):
@@ -84,6 +85,10 @@ class System:
 
         # Under jit it is traced once, not for each stage. But jit would keep what a rule captures.
         self.function = vector_field if self.has_custom_vjp else jax.jit(vector_field)
+
+    @functools.cached_property
+    def sizes(self) -> Sizes | None:
+        return sizes_of(self.equation)
 
     def reader(self, is_kept: Callable[[Switch], Any]) -> Reader:
         return Reader(self.equation.field, self.switches.plan, is_kept)

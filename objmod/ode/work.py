@@ -6,7 +6,7 @@ It decides what is worth doing for speed. No result depends on it, but for round
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from objmod.core.jax_internals.interpreting import Operation, survey
+from objmod.core.jax_internals.interpreting import Operation, Surveyor, survey
 from objmod.core.jax_internals.jaxprs import input_and_output_types
 from objmod.ode.equation import Equation
 
@@ -16,7 +16,7 @@ class Sizes(NamedTuple):
     state: int
 
 
-class _Counter:
+class _Counter(Surveyor):
     """Its fact is whether a value depends on `y` or the time."""
 
     constant = False
@@ -26,9 +26,6 @@ class _Counter:
 
     def join(self, facts: Sequence[bool]) -> bool:
         return any(facts)
-
-    def leave(self, operation: Operation, given: list[bool], found: list[bool]) -> list[bool]:
-        return found
 
     def apply(self, operation: Operation, facts: list[bool]) -> tuple[list[bool], None] | None:
         if operation.bodies:

@@ -49,7 +49,7 @@ class Surveyor(Protocol):
 
     def leave(self, operation: Operation, given: list[Any], found: list[Any]) -> list[Any]:
         """The results' facts, given those that were `found` in the bodies."""
-        ...
+        return found
 
 
 def _bodies(eqn: Any) -> list[Any]:
